@@ -1,0 +1,188 @@
+"""Time the loss and its backward pass beside POT, a plain torch.sort loss and the projections alone.
+
+The contenders take turns within one run, and their values are checked against each other first.
+"""
+
+import argparse
+import multiprocessing
+import resource
+import statistics
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import ot
+import torch
+from matplotlib.figure import Figure
+from torch import Tensor
+
+from sw_lightning import sliced_wasserstein
+
+
+class Case(NamedTuple):
+    n: int
+    d: int
+    slices: int
+    weighted_against: int | None = None
+
+    def __str__(self) -> str:
+        size = f"{self.n} against {self.weighted_against}, weighted" if self.weighted_against else self.n
+        return f"{size}, {self.d}, {self.slices}"
+
+
+CASES = [
+    Case(300, 100, 50),
+    Case(3000, 3, 50),
+    Case(2048, 512, 50),
+    Case(2048, 512, 1000),
+    Case(100_000, 3, 50),
+    Case(3000, 3, 50, 2000),
+]
+GPU_CASES = [Case(8192, 512, 1000), Case(1_000_000, 3, 50)]
+Contender = Callable[[Tensor | None], Tensor]
+
+
+def contenders(case: Case, device: str) -> tuple[Tensor, dict[str, Contender]]:
+    """Each takes directions, or None to draw its own as it would in training."""
+    torch.manual_seed(0)
+    x = torch.randn(case.n, case.d, device=device, requires_grad=True)
+    y = torch.randn(case.weighted_against or case.n, case.d, device=device).mul_(1.5).add_(0.5)
+    a = b = None
+    if case.weighted_against:
+        a, b = (torch.rand(len(cloud), device=device).softmax(0) for cloud in (x, y))
+
+    def project(given: Tensor | None) -> tuple[Tensor, Tensor]:
+        if given is None:
+            given = torch.nn.functional.normalize(torch.randn(case.slices, case.d, device=device))
+        return given @ x.T, given @ y.T
+
+    def ours(backend: str) -> Contender:
+        return lambda given: sliced_wasserstein(
+            x, y, num_slices=case.slices, x_weights=a, y_weights=b, directions=given, backend=backend
+        )
+
+    def pot(given: Tensor | None) -> Tensor:
+        return ot.sliced_wasserstein_distance(x, y, a, b, case.slices, projections=None if given is None else given.T) ** 2
+
+    def plain(given: Tensor | None) -> Tensor:
+        left, right = project(given)
+        return (left.sort().values - right.sort().values).square().mean()
+
+    def projections(given: Tensor | None) -> Tensor:
+        left, right = project(given)
+        return left.sum() + right[0, 0]
+
+    found = {"ours": ours("auto"), "portable": ours("portable"), "POT": pot, "projections": projections}
+    return x, found if case.weighted_against else {**found, "torch.sort": plain}
+
+
+def seconds(x: Tensor, contender: Contender, repeats: int) -> float:
+    """The mean time of loss plus backward."""
+    wait = torch.cuda.synchronize if x.is_cuda else lambda: None
+    wait()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        x.grad = None
+        contender(None).backward()
+    wait()
+    return (time.perf_counter() - start) / repeats
+
+
+def measure(case: Case, device: str, rounds: int, names: list[str] | None = None) -> dict[str, float]:
+    x, found = contenders(case, device)
+    found = {name: found[name] for name in names or found}
+    given = torch.nn.functional.normalize(torch.randn(case.slices, case.d, device=device))
+    values = {name: contender(given).item() for name, contender in found.items() if name != "projections"}
+    if max(values.values()) > min(values.values()) * (1 + 2e-3):
+        raise SystemExit(f"the values disagree at {case}: {values}")
+    for contender in found.values():
+        seconds(x, contender, 1)
+    repeats = {name: max(1, round(0.1 / seconds(x, contender, 1))) for name, contender in found.items()}
+    times = [{name: seconds(x, found[name], repeats[name]) for name in found} for _ in range(rounds)]
+    return {name: 1000 * statistics.median(turn[name] for turn in times) for name in found}
+
+
+def peak_megabytes(case: Case, device: str, name: str) -> float:
+    """Peak memory beyond the inputs. On a CPU it is read from the process's high-water mark, so start a new one."""
+    small_x, small = contenders(Case(20_000, 2, 2, case.weighted_against), device)
+    seconds(small_x, small[name], 1)
+    x, found = contenders(case, device)
+    if x.is_cuda:
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        seconds(x, found[name], 1)
+        return (torch.cuda.max_memory_allocated() - before) / 1e6
+    Path("/proc/self/clear_refs").write_text("5")
+    before = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+    seconds(x, found[name], 1)
+    peak = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmHWM"))
+    return (int(peak.split()[1]) * 1024 - before) / 1e6
+
+
+def report_speed(device: str, rounds: int) -> None:
+    columns = ["ours", "portable", "POT", "torch.sort", "projections"]
+    print(f"| n, d, L | {' | '.join(columns)} | POT / ours | torch.sort / ours |\n{'|---' * 8}|")
+    for case in CASES + (GPU_CASES if device == "cuda" else []):
+        ms = measure(case, device, rounds)
+        cells = [f"{ms[name]:.4g}" if name in ms else "" for name in columns]
+        cells += [f"{ms[name] / ms['ours']:.1f}" if name in ms else "" for name in ("POT", "torch.sort")]
+        print(f"| {case} | {' | '.join(cells)} |", flush=True)
+
+
+def report_memory(device: str) -> None:
+    print("\n| n, d, L | Contender | Peak MB beyond the inputs |\n|---|---|---|")
+    rows = [(Case(100_000, 16, 50), name) for name in ("POT", "torch.sort", "ours")]
+    for case, name in [*rows, (Case(1_000_000, 16, 100), "ours"), (Case(1_000_000, 16, 1000), "ours")]:
+        if device == "cuda":
+            peak = peak_megabytes(case, device, name)
+        else:
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                peak = pool.submit(peak_megabytes, case, device, name).result()
+        print(f"| {case} | {name} | {peak:.0f} |", flush=True)
+
+
+def report_scaling(device: str, rounds: int, plot: Path | None) -> None:
+    sizes = [100, 1000, 10_000, 100_000, 1_000_000]
+    times = [
+        measure(Case(n, 16, 50), device, min(rounds, 5), ["ours", "torch.sort", "POT"] if n < 10**6 else ["ours"])
+        for n in sizes
+    ]
+    print("\n| n (d = 16, L = 50) | ours, ms | Times the row above |\n|---|---|---|")
+    for index, (n, ms) in enumerate(zip(sizes, times, strict=True)):
+        growth = f"{ms['ours'] / times[index - 1]['ours']:.1f}" if index else ""
+        print(f"| {n} | {ms['ours']:.4g} | {growth} |")
+    if plot is not None:
+        figure = Figure(figsize=(5.5, 3.6), layout="constrained")
+        axes = figure.subplots()
+        for name in ("POT", "torch.sort", "ours"):
+            curve = [ms[name] for ms in times if name in ms]
+            axes.loglog(sizes[: len(curve)], curve, "o-", label="sw-lightning" if name == "ours" else name)
+        axes.set(xlabel="points (d = 16, L = 50)", ylabel="loss and backward, ms")
+        axes.legend()
+        figure.savefig(plot, dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--only", choices=["speed", "memory", "scaling"])
+    parser.add_argument("--plot", type=Path, help="where to save the scaling plot")
+    options = parser.parse_args()
+    if options.device == "cuda" and not torch.cuda.is_available():
+        print("Skipped: there is no GPU.")
+        return
+    hardware = torch.cuda.get_device_name() if options.device == "cuda" else f"{torch.get_num_threads()} CPU threads"
+    print(f"{hardware}, torch {torch.__version__}, POT {ot.__version__}, float32, median ms\n")
+    if options.only in (None, "speed"):
+        report_speed(options.device, options.rounds)
+    if options.only in (None, "memory"):
+        report_memory(options.device)
+    if options.only in (None, "scaling"):
+        report_scaling(options.device, options.rounds, options.plot)
+
+
+if __name__ == "__main__":
+    main()

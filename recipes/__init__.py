@@ -1,0 +1,1 @@
+"""Command-line recipes: thin scripts that wire modules, callbacks and data together."""

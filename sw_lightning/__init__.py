@@ -1,0 +1,47 @@
+"""Sliced-Wasserstein training for PyTorch Lightning."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from sw_lightning.labelled import dataset_distance, dataset_distance_matrix
+    from sw_lightning.loss import SlicedWassersteinLoss, sliced_wasserstein
+    from sw_lightning.modules import DatasetFlow, DivergenceError, ParticleFlow, ResidualTranslator, SWGenerator
+    from sw_lightning.slicers import Clouds, Slicer
+    from sw_lightning.theory import effective_dimension, essf
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Clouds",
+    "DatasetFlow",
+    "DivergenceError",
+    "ParticleFlow",
+    "ResidualTranslator",
+    "SWGenerator",
+    "SlicedWassersteinLoss",
+    "Slicer",
+    "dataset_distance",
+    "dataset_distance_matrix",
+    "effective_dimension",
+    "essf",
+    "sliced_wasserstein",
+]
+
+# Lightest first: a name is found before anything heavier than its own subpackage is imported.
+_SUBPACKAGES = ("slicers", "theory", "loss", "labelled", "modules")
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use, so that the command's help does not wait for torch."""
+    if name in __all__:
+        for subpackage in _SUBPACKAGES:
+            module = import_module(f"{__name__}.{subpackage}")
+            if hasattr(module, name):
+                globals()[name] = getattr(module, name)
+                return globals()[name]
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,143 @@
+"""Collectives over the default process group that allow uneven and empty shards.
+
+Each backward pass is the exact adjoint of its forward pass. When all ranks compute one global loss, a rank's
+inputs therefore receive world-size times their gradient, which DDP's averaging undoes.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def rank() -> int:
+    return dist.get_rank() if world_size() > 1 else 0
+
+
+def even_shares(total: int, parts: int) -> list[int]:
+    return [total // parts + (part < total % parts) for part in range(parts)]
+
+
+def share_of(total: int, part: int, parts: int) -> slice:
+    """The rows that fall to one of several parts. In order, the parts make up the whole."""
+    shares = even_shares(total, parts)
+    return slice(sum(shares[:part]), sum(shares[: part + 1]))
+
+
+def gather_integers(values: Sequence[int], device: torch.device) -> list[list[int]]:
+    """Return every rank's ``values``, in rank order."""
+    local = torch.tensor([values], dtype=torch.int64, device=device)
+    return gather_rows(local, [1] * world_size()).tolist()
+
+
+def gather_rows(rows: Tensor, sizes: Sequence[int] | None = None) -> Tensor:
+    """Concatenate every rank's rows, differentiably."""
+    if world_size() == 1:
+        return rows
+    if sizes is None:
+        sizes = [size for (size,) in gather_integers([len(rows)], rows.device)]
+    return _GatherRows.apply(rows, list(sizes))
+
+
+def sum_over_ranks(value: Tensor) -> Tensor:
+    if world_size() > 1:
+        value = value.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(value)
+    return value
+
+
+def agreed(value: float, device: torch.device) -> float:
+    """Return rank 0's number on every rank, so that rounding cannot make ranks part ways."""
+    if world_size() == 1:
+        return value
+    shared = torch.tensor(value, dtype=torch.float64, device=device)
+    dist.broadcast(shared, 0)
+    return shared.item()
+
+
+def swap_points_for_slices(projections: Tensor, sizes: Sequence[int]) -> Tensor:
+    """Turn (all slices, own points) into (own share of the slices, all points)."""
+    return _SwapPointsForSlices.apply(projections, list(sizes))
+
+
+def replicated(value: Tensor) -> Tensor:
+    """Mark a tensor that all ranks hold alike, so that each gets its whole gradient."""
+    return _Replicated.apply(value) if value.requires_grad else value
+
+
+@contextmanager
+def first_ranks_random_state(device: torch.device) -> Iterator[None]:
+    """Let the global generator draw rank 0's numbers. Ranks that were seeded apart stay apart afterwards."""
+    generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+    own = generator.get_state()
+    shared = own.to(device, copy=True)
+    dist.broadcast(shared, 0)
+    generator.set_state(shared.cpu())
+    try:
+        yield
+    finally:
+        if not torch.equal(own, shared.cpu()):
+            generator.set_state(own)
+
+
+def _refuse_second_derivative() -> None:
+    if torch.is_grad_enabled():
+        raise RuntimeError("the global-batch loss has no second derivative; use sync=False with create_graph=True")
+
+
+class _GatherRows(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, sizes: list[int]) -> Tensor:
+        ctx.sizes = sizes
+        padded = rows.new_zeros(max(sizes), *rows.shape[1:])
+        padded[: len(rows)] = rows
+        parts = [torch.empty_like(padded) for _ in sizes]
+        dist.all_gather(parts, padded)
+        return torch.cat([part[:size] for part, size in zip(parts, sizes, strict=True)])
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        _refuse_second_derivative()
+        return sum_over_ranks(gradient).split(ctx.sizes)[rank()], None
+
+
+def _all_to_all(outgoing: Tensor, send: list[int], receive: list[int]) -> Tensor:
+    incoming = outgoing.new_empty(sum(receive))
+    dist.all_to_all_single(incoming, outgoing.flatten().contiguous(), receive, send)
+    return incoming
+
+
+class _SwapPointsForSlices(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, projections: Tensor, sizes: list[int]) -> Tensor:
+        shares = even_shares(len(projections), len(sizes))
+        own_slices = shares[rank()]
+        ctx.shape, ctx.sizes = projections.shape, sizes
+        ctx.send = [share * sizes[rank()] for share in shares]
+        ctx.receive = [own_slices * size for size in sizes]
+        parts = _all_to_all(projections, ctx.send, ctx.receive).split(ctx.receive)
+        return torch.cat([part.view(own_slices, size) for part, size in zip(parts, sizes, strict=True)], dim=1)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        _refuse_second_derivative()
+        outgoing = torch.cat([part.flatten() for part in gradient.split(ctx.sizes, dim=1)])
+        return _all_to_all(outgoing, ctx.receive, ctx.send).view(ctx.shape), None
+
+
+class _Replicated(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, value: Tensor) -> Tensor:
+        return value.view_as(value)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        _refuse_second_derivative()
+        return sum_over_ranks(gradient) / world_size()

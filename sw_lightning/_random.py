@@ -1,0 +1,61 @@
+"""Random draws that follow the global seed or a generator, wherever that generator lives."""
+
+import hashlib
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sw_lightning._numerics import unit
+
+
+def derived_seed(*keys: int | str) -> int:
+    """Hash a seed and a position into a new seed, so that a stream can be resumed from its counter alone."""
+    digest = hashlib.blake2b("/".join(map(str, keys)).encode(), digest_size=8).digest()
+    return int.from_bytes(digest) >> 1
+
+
+def derived_generator(*keys: int | str, device: torch.device | str = "cpu") -> torch.Generator:
+    return torch.Generator(device).manual_seed(derived_seed(*keys))
+
+
+@dataclass
+class Draws:
+    """Makes random tensors of one dtype on one device."""
+
+    generator: torch.Generator | None
+    dtype: torch.dtype
+    device: torch.device
+
+    @property
+    def _origin(self) -> torch.device:
+        return self.device if self.generator is None else self.generator.device
+
+    def normal(self, *shape: int) -> Tensor:
+        """Standard normal values."""
+        if self.generator is None:  # torch.compile cannot trace the keyword with symbolic sizes
+            return torch.randn(shape, dtype=self.dtype, device=self.device)
+        return torch.randn(shape, generator=self.generator, dtype=self.dtype, device=self._origin).to(self.device)
+
+    def uniform(self, *shape: int) -> Tensor:
+        """Uniform values in [0, 1)."""
+        return torch.rand(shape, generator=self.generator, dtype=self.dtype, device=self._origin).to(self.device)
+
+    def sphere(self, count: int, dim: int) -> Tensor:
+        """``count`` uniform unit vectors of R^dim."""
+        vectors = self.normal(count, dim)
+        # An exact zero is drawn once in 2^24 values, and would be no direction at all on a line.
+        return torch.ones_like(vectors).copysign(vectors) if dim == 1 else unit(vectors)
+
+    def seed(self) -> int:
+        """A seed for another library's generator."""
+        return int(torch.randint(2**62, (), generator=self.generator, device=self._origin))
+
+    def numpy(self) -> np.random.Generator:
+        """A NumPy generator, for the laws that torch cannot draw from a given generator."""
+        return np.random.default_rng(self.seed())
+
+    def tensor(self, values: np.ndarray) -> Tensor:
+        """Bring values drawn by NumPy to this dtype and device."""
+        return torch.as_tensor(values, dtype=self.dtype, device=self.device)

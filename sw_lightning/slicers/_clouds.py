@@ -1,0 +1,97 @@
+"""A slicer's view of the two clouds."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from sw_lightning._random import Draws
+from sw_lightning.transport._matching import Matching
+from sw_lightning.transport._slices import mean_slice_cost, slice_costs
+
+
+class Clouds:
+    """What a slicer may know about the clouds. The loss builds it; on several ranks it stands for the global batch.
+
+    Attributes:
+        dim: d.
+        p: The cost's order.
+        sizes: The numbers of points (n, m).
+        random: Seeded draws in the clouds' dtype and on their device: ``normal(*shape)``, ``uniform(*shape)``,
+            ``sphere(count, dim)``, and the underlying ``generator``.
+    """
+
+    def __init__(self, x: Tensor, y: Tensor, matching: Matching, generator: torch.Generator | None) -> None:
+        self._local = (x, y)
+        self._matching = matching
+        self.dim = x.shape[1]
+        self.p = matching.p
+        self.sizes = (x.shape[0], y.shape[0])
+        self.random = Draws(generator, x.dtype, x.device)
+
+    @property
+    def x(self) -> Tensor:
+        """The first cloud, detached, shape (n, d). On several ranks, reading it gathers the features."""
+        return self._whole(0)
+
+    @property
+    def y(self) -> Tensor:
+        """The second cloud, detached, shape (m, d)."""
+        return self._whole(1)
+
+    @property
+    def x_weights(self) -> Tensor | None:
+        """Weights of shape (n,) that sum to one, or None for equal weights."""
+        return None if self._matching.a_weights is None else self._matching.a_weights.detach()
+
+    @property
+    def y_weights(self) -> Tensor | None:
+        """Weights of shape (m,) that sum to one, or None for equal weights."""
+        return None if self._matching.b_weights is None else self._matching.b_weights.detach()
+
+    def uniform_directions(self, count: int) -> Tensor:
+        """Independent uniform unit vectors, shape (count, d)."""
+        return self.random.sphere(count, self.dim)
+
+    def costs(self, directions: Tensor) -> Tensor:
+        """W_p^p (mean cost, no root) along each of ``directions`` (L, d), differentiable in the directions only."""
+        constant = self._matching._replace(a_weights=self.x_weights, b_weights=self.y_weights)
+        return self._costs(self._constant(0), self._constant(1), directions, constant)
+
+    def gradient(self, objective: Callable[[Tensor], Tensor], point: Tensor) -> Tensor:
+        """The gradient of a scalar ``objective`` at ``point``, also under ``no_grad`` and in validation."""
+        with torch.enable_grad():
+            point = point.detach().requires_grad_()
+            return torch.autograd.grad(objective(point), point)[0]
+
+    def sample(self, count: int) -> tuple[Tensor, Tensor]:
+        """Draw ``count`` rows of each cloud, independently, by weight and with replacement."""
+        rows = []
+        for side, weights in enumerate((self.x_weights, self.y_weights)):
+            levels = self.random.uniform(count)
+            if weights is None:
+                index = (levels * self.sizes[side]).long()
+            else:
+                index = torch.searchsorted(weights.cumsum(0), levels.to(weights), right=True)
+            rows.append(self._rows(side, index.clamp_max(self.sizes[side] - 1)))
+        return rows[0], rows[1]
+
+    def _constant(self, side: int) -> Tensor:
+        cloud = self._local[side]
+        # Tensors made in inference mode may not enter an autograd graph, which inner ascent builds.
+        return cloud.clone() if cloud.is_inference() else cloud.detach()
+
+    def _whole(self, side: int) -> Tensor:
+        return self._constant(side)
+
+    def _rows(self, side: int, index: Tensor) -> Tensor:
+        return self._local[side].detach()[index]
+
+    def _costs(self, x: Tensor, y: Tensor, directions: Tensor, matching: Matching) -> Tensor:
+        return slice_costs(x, y, directions, matching)
+
+    def _attached_costs(self, directions: Tensor) -> Tensor:
+        return self._costs(*self._local, directions, self._matching)
+
+    def _attached_mean_cost(self, directions: Tensor) -> Tensor:
+        return mean_slice_cost(*self._local, directions, self._matching)

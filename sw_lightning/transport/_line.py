@@ -1,0 +1,121 @@
+"""The one 1-D transport kernel, and the choice of solver behind it."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sw_lightning._checks import as_tensor, check_order, choose, normalised_weights, working_dtype
+from sw_lightning.transport._matching import Matching
+from sw_lightning.transport._portable import portable_costs
+
+Solver = Callable[[Tensor, Tensor, Matching, bool, bool], Tensor]
+
+
+def wasserstein_1d(
+    a: Tensor,
+    b: Tensor,
+    *,
+    p: float = 2,
+    a_weights: Tensor | None = None,
+    b_weights: Tensor | None = None,
+    backend: str = "auto",
+) -> Tensor:
+    """W_p^p (no root) between points on a line: the integral over u of ``|F_a^-1(u) - F_b^-1(u)|^p``.
+
+    Args:
+        a: Shape (n,), or (L, n) for L problems at once.
+        b: Shape (m,) or (L, m).
+        p: The cost's order, at least 1.
+        a_weights: Shape (n,), shared by all rows and normalised here. None means equal weights.
+        b_weights: Shape (m,), likewise.
+        backend: "auto" for the device's tuned solver, or "portable" for plain torch.
+
+    Returns:
+        A scalar, or shape (L,). Differentiable in the points and the weights.
+    """
+    a, b = as_tensor(a), as_tensor(b)
+    check_order(p)
+    if a.ndim not in (1, 2) or a.ndim != b.ndim or a.shape[:-1] != b.shape[:-1] or 0 in (a.shape[-1], b.shape[-1]):
+        raise ValueError(
+            f"a and b must be non-empty, of shapes (n,) and (m,) or (L, n) and (L, m); "
+            f"got {tuple(a.shape)} and {tuple(b.shape)}"
+        )
+    matching = Matching(
+        p,
+        normalised_weights("a_weights", a_weights, a.shape[-1], a.device),
+        normalised_weights("b_weights", b_weights, b.shape[-1], b.device),
+        wants_portable(backend),
+    )
+    dtype = working_dtype(a, b)
+    return row_costs(torch.atleast_2d(a).to(dtype), torch.atleast_2d(b).to(dtype), matching).reshape(a.shape[:-1])
+
+
+def wants_portable(backend: str) -> bool:
+    return backend != "auto" and choose("backend", backend, ("auto", "portable")) == "portable"
+
+
+def row_costs(a: Tensor, b: Tensor, matching: Matching) -> Tensor:
+    """``wasserstein_1d`` for checked rows."""
+    solver = tuned_solver(a.device, matching)
+    if solver is None:
+        return portable_costs(a, b, matching)
+    if not torch.is_grad_enabled():
+        a, b = a.detach(), b.detach()
+    return _RowCosts.apply(a, b, matching, solver)
+
+
+def tuned_solver(device: torch.device, matching: Matching) -> Solver | None:
+    """The solver with closed-form gradients for this problem, or None where only plain torch will do."""
+    if matching.portable or torch.compiler.is_compiling():
+        return None
+    for weights in (matching.a_weights, matching.b_weights):
+        if weights is not None and weights.requires_grad:
+            return None
+    return _solver_for(device.type)
+
+
+@cache
+def _solver_for(device_type: str) -> Solver | None:
+    if device_type == "cpu":
+        return import_module("sw_lightning.transport._cpu").solve_in_place
+    if device_type == "cuda" and find_spec("triton") is not None and find_spec("sw_lightning.transport._cuda"):
+        return import_module("sw_lightning.transport._cuda").solve_in_place
+    return None
+
+
+def differentiable_gradients(
+    function: Callable[..., Tensor], inputs: Sequence[Tensor], needed: Sequence[bool], upstream: Tensor
+) -> list[Tensor | None]:
+    """A backward pass that can itself be differentiated, which a stored closed-form gradient cannot."""
+    # Fresh views keep the partial derivatives apart when one input is, or was computed from, the other.
+    inputs = [tensor.view_as(tensor) for tensor in inputs]
+    wanted = [tensor for tensor, need in zip(inputs, needed, strict=True) if need]
+    gradients = iter(torch.autograd.grad(function(*inputs), wanted, upstream, create_graph=True))
+    return [next(gradients) if need else None for need in needed]
+
+
+class _RowCosts(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, b: Tensor, matching: Matching, solver: Solver) -> Tensor:
+        needed = ctx.needs_input_grad[:2]
+        slopes = [rows.detach().clone(memory_format=torch.contiguous_format) for rows in (a, b)]
+        costs = solver(slopes[0], slopes[1], matching, needed[0], needed[1])
+        ctx.matching = matching
+        ctx.save_for_backward(a, b, *(slope if need else None for slope, need in zip(slopes, needed, strict=True)))
+        return costs
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        a, b, *slopes = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            gradients = differentiable_gradients(
+                lambda a, b: portable_costs(a, b, ctx.matching), (a, b), ctx.needs_input_grad[:2], upstream
+            )
+        else:
+            gradients = [None if slope is None else slope * upstream[:, None] for slope in slopes]
+        return *gradients, None, None
