@@ -33,6 +33,8 @@ def share_of(total: int, part: int, parts: int) -> slice:
 
 def gather_integers(values: Sequence[int], device: torch.device) -> list[list[int]]:
     """Return every rank's ``values``, in rank order."""
+    if world_size() == 1:
+        return [[int(value) for value in values]]
     local = torch.tensor([values], dtype=torch.int64, device=device)
     return gather_rows(local, [1] * world_size()).tolist()
 
@@ -44,6 +46,15 @@ def gather_rows(rows: Tensor, sizes: Sequence[int] | None = None) -> Tensor:
     if sizes is None:
         sizes = [size for (size,) in gather_integers([len(rows)], rows.device)]
     return _GatherRows.apply(rows, list(sizes))
+
+
+def global_sample(rows: Tensor, most: int) -> Tensor:
+    """At most ``most`` evenly spaced rows of the global batch: the same ones however it is sharded."""
+    sizes = [size for (size,) in gather_integers([len(rows)], rows.device)]
+    if sum(sizes) > most:
+        index = torch.arange(most) * sum(sizes) // most - sum(sizes[: rank()])
+        rows = rows[index[(index >= 0) & (index < len(rows))].to(rows.device)]
+    return gather_rows(rows)
 
 
 def sum_over_ranks(value: Tensor) -> Tensor:

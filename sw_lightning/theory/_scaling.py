@@ -7,6 +7,7 @@ from torch import Tensor
 
 from sw_lightning._checks import as_points, as_tensor, check_clouds, check_order, check_positive
 from sw_lightning._numerics import orthonormalise
+from sw_lightning.theory._spectrum import Spectrum
 
 
 def essf(ambient_dim: float, effective_dim: float, p: float = 2) -> float:
@@ -66,6 +67,14 @@ def empirical_essf(directions: Tensor, basis: Tensor, p: float = 2) -> float:
     directions = as_points("directions", directions)
     inside = directions @ orthonormal_basis(basis, directions.shape[1]).to(directions)
     return inside.norm(dim=1).pow(p).mean().item()
+
+
+def measured_scaling(spectrum: Spectrum, k: float, directions: Tensor, weights: Tensor | None, p: float) -> float:
+    """``empirical_essf`` with no basis: ``|U' theta|^2`` is read as the variance along theta over the mean of k axes."""
+    if directions.shape[1] != spectrum.dim or not 0 < spectrum.trace < math.inf:
+        return math.nan
+    inside = (spectrum.variance_along(directions) * (k / spectrum.trace)) ** (p / 2)
+    return (inside.mean() if weights is None else inside @ weights.to(inside)).item()
 
 
 def off_subspace_bounds(x: Tensor, y: Tensor, basis: Tensor, subspace_sw: float) -> tuple[float, float]:

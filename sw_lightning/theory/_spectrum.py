@@ -8,6 +8,10 @@ from torch import Tensor
 from sw_lightning._numerics import full_precision
 
 
+def _square_sum(values: Tensor) -> float:
+    return torch.linalg.vector_norm(values, dtype=torch.float64).item() ** 2
+
+
 class Spectrum:
     """The pooled covariance S of one or more clouds of shape (points, d).
 
@@ -23,10 +27,12 @@ class Spectrum:
         clouds = tuple(cloud.detach().flatten(1) for cloud in clouds if len(cloud))
         precision = max(torch.finfo(c.dtype if c.is_floating_point() else torch.float32).eps for c in clouds)
         clouds = tuple(cloud if cloud.dtype == torch.float64 else cloud.float() for cloud in clouds)
-        self._centred = torch.cat([cloud - cloud.mean(0) for cloud in clouds]).cpu()
+        if clouds[0].device.type == "mps":  # which has no float64
+            clouds = tuple(cloud.cpu() for cloud in clouds)
+        self._centred = torch.cat([cloud - cloud.mean(0) for cloud in clouds])
         self.dim = self._centred.shape[1]
         self.degrees_of_freedom = max(1, len(self._centred) - len(clouds))
-        self.resolution = precision**2 * max(cloud.double().square().mean().item() for cloud in clouds)
+        self.resolution = precision**2 * max(_square_sum(cloud) / cloud.numel() for cloud in clouds)
 
     def _gram(self, centred: Tensor) -> Tensor:
         with full_precision(centred.device):
@@ -35,7 +41,7 @@ class Spectrum:
     @cached_property
     def trace(self) -> float:
         """tr S, the total variance."""
-        return torch.linalg.vector_norm(self._centred, dtype=torch.float64).item() ** 2 / self.degrees_of_freedom
+        return _square_sum(self._centred) / self.degrees_of_freedom
 
     @cached_property
     def concentration(self) -> float:

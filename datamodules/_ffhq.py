@@ -1,0 +1,131 @@
+"""FFHQ latents (Karras et al., 2019, encoded by Pidhorskyi et al., 2020), split by gender or age."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import torch
+from lightning.pytorch.utilities import rank_zero_info
+from torch import Tensor
+
+from sw_lightning._checks import choose
+from sw_lightning.datamodules._arrays import FileName, naming, read_arrays, read_points, tidy_labels
+from sw_lightning.datamodules._demo_latents import demo_latents
+from sw_lightning.datamodules._download import download_array
+from sw_lightning.datamodules._pairs import CloudsDataModule, Points, Split
+
+DEMO_NAME = "built-in demo latents (synthetic, not FFHQ)"
+_DRIVE = "https://drive.usercontent.google.com/download?export=download&confirm=t&id="
+_DRIVE_IDS = {
+    "gender.npy": "1SEdsmQGL3mOok1CPTBEfc_O1750fGRtf",
+    "age.npy": "1Vi6NzxCsS23GBNq48E-97Z9UuIuNaxPJ",
+    "latents.npy": "1ENhiTRsHtSjIjoRu1xYprcpNd8M9aVu8",
+}
+_SUBSETS: dict[str, tuple[str, Callable[[np.ndarray], np.ndarray]]] = {
+    "male": ("gender", lambda gender: np.isin(gender, ("male", "m"))),
+    "female": ("gender", lambda gender: np.isin(gender, ("female", "f"))),
+    "adult": ("age", lambda age: age >= 18),
+    "child": ("age", lambda age: (age >= 0) & (age < 10)),
+}
+_TASKS: dict[str, tuple[str | None, str | None]] = {
+    "m2f": ("male", "female"),
+    "f2m": ("female", "male"),
+    "a2c": ("adult", "child"),
+    "c2a": ("child", "adult"),
+    "generate": (None, None),
+}
+
+
+def default_data_folder() -> Path:
+    """Where downloads go: ``$XDG_CACHE_HOME/sw-lightning``, or ``~/.cache/sw-lightning``."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "sw-lightning"
+
+
+class FFHQLatentsDataModule(CloudsDataModule):
+    """Batches from a folder with ``latents.npy``, ``gender.npy`` and ``age.npy``. The last seventh is held out.
+
+    Rows whose label is unknown are left out. Adults are 18 or older, and children under 10.
+
+    Args:
+        data_dir: The folder, which must exist unless ``download`` is set. None uses the files downloaded before, or
+            else synthetic demo latents, and says so.
+        task: "m2f", "f2m", "a2c" or "c2a" for ``(source, target)`` batches, or "generate" for ``(target,)`` of all rows.
+        download: Fetch the missing files.
+        mirror: A URL under which the three files lie, in place of their authors' Google Drive.
+        source: The user's own array or file, in place of the folder. See ``CloudsDataModule``, for the rest too.
+        target: Likewise.
+    """
+
+    def __init__(
+        self,
+        data_dir: FileName | None = None,
+        task: str = "m2f",
+        *,
+        batch_size: int = 256,
+        download: bool = False,
+        mirror: str | None = None,
+        source: Points | None = None,
+        target: Points | None = None,
+        held_out: float = 1 / 7,
+        steps_per_epoch: int | None = None,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(
+            source, target, batch_size=batch_size, held_out=held_out, steps_per_epoch=steps_per_epoch, seed=seed
+        )
+        self.task = choose("task", task, _TASKS)
+        self._download, self._mirror = download, mirror
+        self._own = source is not None or target is not None
+        self._folder = default_data_folder() / "ffhq" if data_dir is None else Path(data_dir).expanduser()
+        self.is_demo = not (self._own or download or data_dir is not None or (self._folder / "latents.npy").exists())
+        if not self._own:
+            self.name = f"{DEMO_NAME if self.is_demo else self._folder}, {self.task}"
+        elif data_dir is not None or download:
+            raise ValueError("give either a data folder (or download), or your own source and target, not both")
+        elif target is None or (source is None and self.task != "generate"):
+            raise ValueError(f"the {'target' if target is None else 'source'} is missing; give both source and target")
+
+    def prepare_data(self) -> None:
+        for name, drive_id in _DRIVE_IDS.items():
+            if self._download and not (self._folder / name).exists():
+                url = f"{self._mirror.rstrip('/')}/{name}" if self._mirror else _DRIVE + drive_id
+                download_array(url, self._folder / name)
+
+    def _load(self) -> tuple[Split | None, Split]:
+        if self._own:
+            return super()._load()
+        labels: dict[str, np.ndarray] = {}
+        if self.is_demo:
+            rank_zero_info(f"No data was given or downloaded: using {DEMO_NAME}.")
+            latents, labels = demo_latents()
+        elif not self._folder.is_dir():
+            raise FileNotFoundError(f"the data folder {self._folder} does not exist; check the path, or download to it")
+        else:
+            latents = read_points(self._folder / "latents.npy")
+        source, target = _TASKS[self.task]
+        return self._subset(latents, labels, source) if source else None, self._subset(latents, labels, target)
+
+    def _subset(self, latents: Tensor, labels: dict[str, np.ndarray], subset: str | None) -> Split:
+        chosen = torch.ones(len(latents), dtype=torch.bool)
+        if subset is not None:
+            kind, belongs = _SUBSETS[subset]
+            chosen = torch.from_numpy(belongs(labels[kind] if labels else self._read_labels(kind, len(latents))))
+        held = torch.arange(len(latents)) >= len(latents) - round(self.held_out * len(latents))
+        split = Split(latents[chosen & ~held], latents[chosen & held])
+        if min(map(len, split)) < 2:
+            raise ValueError(
+                f"{self._folder} has {len(split.train)} training and {len(split.held_out)} held-out rows of "
+                f"{subset or 'any kind'}, and 2 of each are needed; check the labels, or shuffle sorted rows"
+            )
+        return split
+
+    def _read_labels(self, kind: str, count: int) -> np.ndarray:
+        path = self._folder / f"{kind}.npy"
+        with naming(path):
+            labels = tidy_labels(read_arrays(path)["data"], count)
+            if kind == "age":
+                return (np.where(labels == "", "-1", labels) if labels.dtype.kind == "U" else labels).astype(float)
+            if labels.dtype.kind != "U":
+                raise ValueError(f"it holds {labels.dtype} codes; save the words 'male' and 'female', or '' if unknown")
+            return labels

@@ -1,0 +1,111 @@
+"""A source and a target cloud, each split for training and evaluation."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from lightning.pytorch import LightningDataModule
+from torch import Tensor
+
+from sw_lightning import _distributed as group
+from sw_lightning._checks import check_count
+from sw_lightning._random import derived_generator
+from sw_lightning.datamodules._arrays import FileName, check_same_width, points_from
+from sw_lightning.datamodules._stream import OneBatch, RandomBatches
+
+Points = FileName | Tensor | np.ndarray
+_LEAST_ROWS = 4
+
+
+class Split(NamedTuple):
+    """A cloud's training and held-out rows."""
+
+    train: Tensor
+    held_out: Tensor
+
+
+class CloudsDataModule(LightningDataModule):
+    """Independent random batches of the user's own clouds: ``(source, target)``, or ``(target,)`` with no source.
+
+    Args:
+        source: A file or an array of shape (n, d). None for a generator.
+        target: A file or an array of shape (m, d).
+        batch_size: The global batch, which the ranks share out.
+        held_out: The share of each cloud kept for evaluation. It is a fixed random subset, in the original order.
+        steps_per_epoch: None makes an epoch as many rows as the larger cloud.
+        seed: Chooses the batches.
+
+    Attributes:
+        name: What the data is, for reports.
+        source: After ``setup``, the source's ``train`` and ``held_out`` rows, or None.
+        target: The same for the target.
+    """
+
+    source: Split | None
+    target: Split
+
+    def __init__(
+        self,
+        source: Points | None = None,
+        target: Points | None = None,
+        *,
+        batch_size: int = 256,
+        held_out: float = 1 / 7,
+        steps_per_epoch: int | None = None,
+        seed: int = 0,
+    ) -> None:
+        super().__init__()
+        check_count("batch_size", batch_size, 2)
+        check_count("seed", seed, 0)
+        if steps_per_epoch is not None:
+            check_count("steps_per_epoch", steps_per_epoch)
+        if not 0 < held_out < 1:
+            raise ValueError(f"held_out must be a share between 0 and 1, got {held_out!r}")
+        self.batch_size, self.held_out, self.steps_per_epoch, self.seed = batch_size, held_out, steps_per_epoch, seed
+        self._given = (source, target)
+        self.name = " to ".join(
+            "an array" if isinstance(given, Tensor | np.ndarray) else str(given)
+            for given in self._given
+            if given is not None
+        )
+
+    def setup(self, stage: str | None = None) -> None:
+        if not hasattr(self, "target"):
+            self.source, self.target = self._load()
+
+    def _load(self) -> tuple[Split | None, Split]:
+        if self._given[1] is None:
+            raise ValueError("a target is needed; give it as a file or an array")
+        source = None if self._given[0] is None else self._split(points_from(self._given[0], "source"), "source")
+        target = self._split(points_from(self._given[1], "target"), "target")
+        if source is not None:
+            check_same_width(source.train, target.train)
+        return source, target
+
+    def _split(self, points: Tensor, name: str) -> Split:
+        if len(points) < _LEAST_ROWS:
+            raise ValueError(f"the {name} has {len(points)} rows; training and evaluation need at least {_LEAST_ROWS}")
+        count = min(max(2, round(self.held_out * len(points))), len(points) - 2)
+        held = torch.randperm(len(points), generator=derived_generator("held out")) < count
+        return Split(points[~held], points[held])
+
+    def _splits(self) -> list[Split]:
+        self.setup()
+        return [split for split in (self.source, self.target) if split is not None]
+
+    def train_dataloader(self) -> RandomBatches:
+        clouds = [split.train for split in self._splits()]
+        length = self.steps_per_epoch or -(-max(map(len, clouds)) // self.batch_size)
+        device = torch.device("cpu") if self.trainer is None else self.trainer.strategy.root_device
+        return RandomBatches(clouds, self.batch_size, length, self.seed, device)
+
+    def val_dataloader(self) -> OneBatch:
+        """This rank's share of all held-out rows, as one batch."""
+        clouds = [split.held_out for split in self._splits()]
+        return OneBatch(tuple(rows[group.share_of(len(rows), group.rank(), group.world_size())] for rows in clouds))
+
+    def test_dataloader(self) -> OneBatch:
+        return self.val_dataloader()
+
+    def predict_dataloader(self) -> OneBatch:
+        return self.val_dataloader()

@@ -1,0 +1,66 @@
+"""Batches cut from whole tensors, with no per-row collation."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sw_lightning import _distributed as group
+
+
+class RandomBatches:
+    """An endless stream of independent batches of several clouds, in epochs of ``length`` batches.
+
+    The global batch depends on the seed and the position alone, and each rank takes its share of it. So any number of
+    devices sees the same data, and a checkpoint needs to hold only the position.
+    """
+
+    def __init__(self, clouds: Sequence[Tensor], batch_size: int, length: int, seed: int, device: torch.device) -> None:
+        # Batch norm cannot train on one row.
+        if batch_size < 2 * group.world_size():
+            raise ValueError(
+                f"batch_size={batch_size} is the global batch, too small for {group.world_size()} device(s); "
+                f"make it at least {2 * group.world_size()}"
+            )
+        self._clouds = [cloud.to(device) if _fits(cloud, device) else cloud for cloud in clouds]
+        self._batch_size, self._length, self._seed = batch_size, length, seed
+        self._position = 0
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[tuple[Tensor, ...]]:
+        share = group.share_of(self._batch_size, group.rank(), group.world_size())
+        for _ in range(self._length):
+            rng = np.random.default_rng([self._seed, self._position])
+            self._position += 1
+            yield tuple(self._rows(cloud, rng, share) for cloud in self._clouds)
+
+    def _rows(self, cloud: Tensor, rng: np.random.Generator, share: slice) -> Tensor:
+        index = rng.choice(len(cloud), self._batch_size, replace=self._batch_size > len(cloud))[share]
+        return cloud.index_select(0, torch.from_numpy(index).to(cloud.device, non_blocking=True))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"position": self._position}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._position = state["position"]
+
+
+def _fits(cloud: Tensor, device: torch.device) -> bool:
+    return device.type == "cuda" and cloud.nbytes < torch.cuda.mem_get_info(device)[0] // 8
+
+
+class OneBatch:
+    """A loader that yields the same tensors ``length`` times."""
+
+    def __init__(self, batch: Any, length: int = 1) -> None:
+        self._batch, self._length = batch, length
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self._batch for _ in range(self._length))

@@ -1,0 +1,76 @@
+"""Distances between two clouds, as metrics."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sw_lightning._checks import check_count, check_order
+from sw_lightning._random import derived_generator
+from sw_lightning.loss import sliced_wasserstein
+from sw_lightning.metrics._rows import RowsMetric
+from sw_lightning.transport import exact_wasserstein
+from sw_lightning.transport._exact import check_exact_size
+from sw_lightning.transport._gaussian import covariance_factor, gaussian_cost
+
+
+class CloudMetric(RowsMetric):
+    def update(self, x: Tensor, y: Tensor) -> None:
+        """Add rows of shapes (n, d) and (m, d). Either may be empty, and images are flattened."""
+        self._add_rows(x, y)
+
+
+class WassersteinDistance(CloudMetric):
+    """Exact W_2 (rooted) between all rows seen, or a sample of them. An unconverged solve raises.
+
+    Args:
+        max_samples: The most rows of each cloud to use. The sample does not depend on the rows' order or sharding.
+    """
+
+    def __init__(self, max_samples: int = 2000, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        check_count("max_samples", max_samples)
+        check_exact_size(max_samples, max_samples, "lower max_samples, or use SlicedWassersteinDistance")
+        self.max_samples = max_samples
+
+    def compute(self) -> Tensor:
+        return exact_wasserstein(*(capped_sample(cloud, self.max_samples) for cloud in self._clouds()))
+
+
+def capped_sample(cloud: Tensor, most: int) -> Tensor:
+    """Rows at evenly spaced ranks along a fixed direction, so that equal clouds give equal samples."""
+    if len(cloud) <= most:
+        return cloud
+    direction = torch.randn(cloud.shape[1], generator=derived_generator("sample")).to(cloud)
+    return cloud[(cloud @ direction).argsort()[(2 * torch.arange(most) + 1) * len(cloud) // (2 * most)]]
+
+
+class SlicedWassersteinDistance(CloudMetric):
+    """SW_p (rooted) between all rows seen, on uniform slices that are the same at every call and on every device.
+
+    Args:
+        num_slices: L.
+        p: The cost's order.
+        seed: Chooses the slices.
+    """
+
+    def __init__(self, num_slices: int = 1000, p: float = 2, seed: int = 0, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        check_count("num_slices", num_slices)
+        check_order(p)
+        self.num_slices, self.p, self.seed = num_slices, p, seed
+
+    def compute(self) -> Tensor:
+        generator = torch.Generator().manual_seed(self.seed)
+        return sliced_wasserstein(*self._clouds(), num_slices=self.num_slices, p=self.p, root=True, generator=generator)
+
+
+class BuresDistance(CloudMetric):
+    """W_2 (rooted) between Gaussians with the clouds' means and covariances (divisor n - 1).
+
+    Its square is ``|m - m'|^2 + tr S + tr S' - 2 tr (S^(1/2) S' S^(1/2))^(1/2)``.
+    """
+
+    def compute(self) -> Tensor:
+        x, y = self._clouds()
+        return gaussian_cost(x.mean(0), covariance_factor(x), y.mean(0), covariance_factor(y)).sqrt()
