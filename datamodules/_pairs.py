@@ -9,9 +9,10 @@ from torch import Tensor
 
 from sw_lightning import _distributed as group
 from sw_lightning._checks import check_count
+from sw_lightning._loaders import Repeated
 from sw_lightning._random import derived_generator
 from sw_lightning.datamodules._arrays import FileName, check_same_width, points_from
-from sw_lightning.datamodules._stream import OneBatch, RandomBatches
+from sw_lightning.datamodules._stream import RandomBatches
 
 Points = FileName | Tensor | np.ndarray
 _LEAST_ROWS = 4
@@ -99,13 +100,13 @@ class CloudsDataModule(LightningDataModule):
         device = torch.device("cpu") if self.trainer is None else self.trainer.strategy.root_device
         return RandomBatches(clouds, self.batch_size, length, self.seed, device)
 
-    def val_dataloader(self) -> OneBatch:
+    def val_dataloader(self) -> Repeated:
         """This rank's share of all held-out rows, as one batch."""
         clouds = [split.held_out for split in self._splits()]
-        return OneBatch(tuple(rows[group.share_of(len(rows), group.rank(), group.world_size())] for rows in clouds))
+        return Repeated(tuple(rows[group.own_share(len(rows))] for rows in clouds))
 
-    def test_dataloader(self) -> OneBatch:
+    def test_dataloader(self) -> Repeated:
         return self.val_dataloader()
 
-    def predict_dataloader(self) -> OneBatch:
+    def predict_dataloader(self) -> Repeated:
         return self.val_dataloader()

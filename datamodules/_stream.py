@@ -32,7 +32,7 @@ class RandomBatches:
         return self._length
 
     def __iter__(self) -> Iterator[tuple[Tensor, ...]]:
-        share = group.share_of(self._batch_size, group.rank(), group.world_size())
+        share = group.own_share(self._batch_size)
         for _ in range(self._length):
             rng = np.random.default_rng([self._seed, self._position])
             self._position += 1
@@ -51,16 +51,3 @@ class RandomBatches:
 
 def _fits(cloud: Tensor, device: torch.device) -> bool:
     return device.type == "cuda" and cloud.nbytes < torch.cuda.mem_get_info(device)[0] // 8
-
-
-class OneBatch:
-    """A loader that yields the same tensors ``length`` times."""
-
-    def __init__(self, batch: Any, length: int = 1) -> None:
-        self._batch, self._length = batch, length
-
-    def __len__(self) -> int:
-        return self._length
-
-    def __iter__(self) -> Iterator[Any]:
-        return (self._batch for _ in range(self._length))

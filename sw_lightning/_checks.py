@@ -25,6 +25,16 @@ def check_positive(name: str, value: float) -> None:
         raise ValueError(f"{name} must be a finite number above 0, got {value!r}")
 
 
+def check_rate(lr: float | str) -> float | str:
+    """Return "auto", or a checked number."""
+    if isinstance(lr, str):
+        if lr.strip().lower() != "auto":
+            raise ValueError(f"lr must be 'auto' or a number above 0, got {lr!r}")
+        return "auto"
+    check_positive("lr", lr)
+    return float(lr)
+
+
 def choose(name: str, value: str, choices: Collection[str]) -> str:
     """Return ``value`` in lower case, if it is one of ``choices``."""
     if not isinstance(value, str) or value.strip().lower() not in choices:

@@ -25,10 +25,10 @@ def even_shares(total: int, parts: int) -> list[int]:
     return [total // parts + (part < total % parts) for part in range(parts)]
 
 
-def share_of(total: int, part: int, parts: int) -> slice:
-    """The rows that fall to one of several parts. In order, the parts make up the whole."""
-    shares = even_shares(total, parts)
-    return slice(sum(shares[:part]), sum(shares[: part + 1]))
+def own_share(total: int) -> slice:
+    """The rows that fall to this rank. In rank order, the shares make up the whole."""
+    shares = even_shares(total, world_size())
+    return slice(sum(shares[: rank()]), sum(shares[: rank() + 1]))
 
 
 def gather_integers(values: Sequence[int], device: torch.device) -> list[list[int]]:

@@ -73,6 +73,10 @@ class SlicedWassersteinLoss(nn.Module):
             value, self._last_slices = evaluate(clouds, self.slicer, self.num_slices, directions)
         return safe_power(value, 1 / self.p) if self.root else value
 
+    def _reseed(self, seed: int) -> None:
+        if self._stream is not None:
+            self._stream.seed = seed
+
     def extra_repr(self) -> str:
         return f"num_slices={self.num_slices}, p={self.p}, root={self.root}"
 

@@ -1,0 +1,29 @@
+"""Loaders of whole clouds."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+
+from sw_lightning import _distributed as group
+
+FLOW_BATCHES_PER_EPOCH = 10
+
+
+class Repeated:
+    """Yields the same batch ``length`` times."""
+
+    def __init__(self, batch: Any, length: int = 1) -> None:
+        self._batch, self._length = batch, length
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self._batch for _ in range(self._length))
+
+
+def flow_target_loader(target: Tensor, weights: Tensor | None) -> Repeated:
+    """This rank's share of a flow's target, as ``(target,)`` or ``(target, weights)``."""
+    share = group.own_share(len(target))
+    return Repeated((target[share],) if weights is None else (target[share], weights[share]), FLOW_BATCHES_PER_EPOCH)

@@ -1,0 +1,43 @@
+"""How fast a flow moves under lr="auto", and when it has arrived."""
+
+import math
+from typing import Any
+
+# Steps past the best one, but short of twice it, shake swapped particles loose.
+_OVERSHOOT = 1.7
+_FINAL_DECAY_SHARE = 0.1
+_PATIENCE_WINDOWS = 3
+_LEAST_GAIN = 0.02
+_COLDEST = 1 / 64
+# Squared distances within this factor of the rounding error may be nothing but rounding.
+_ROUNDING_MARGIN = 1e5
+
+
+class FlowPace:
+    """The rate as a share of the best step for a fixed matching.
+
+    Clouds that can match exactly keep a high rate, as the slices' noise vanishes with the error. Others keep a noise
+    floor in proportion to the rate, so it is halved whenever progress stalls.
+    """
+
+    def __init__(self, state: dict[str, Any], can_match: bool, total_steps: int) -> None:
+        self._state, self._can_match, self._total_steps = state, can_match, total_steps
+
+    @staticmethod
+    def fresh_state() -> dict[str, Any]:
+        return {"converged": False, "best": math.inf, "stalled": 0, "cooling": 1.0}
+
+    def share(self, step: int) -> float:
+        left = (1 - step / self._total_steps) / _FINAL_DECAY_SHARE if self._total_steps > 0 else 1.0
+        return (_OVERSHOOT if self._can_match else 1.0) * min(self._state["cooling"], left)
+
+    def observe(self, level: float, rounding: float) -> None:
+        """Take in a window's squared distance, beside the squared rounding error of a coordinate."""
+        state = self._state
+        state["stalled"] = 0 if level < (1 - _LEAST_GAIN) * state["best"] else state["stalled"] + 1
+        state["best"] = min(state["best"], level)
+        if level <= _ROUNDING_MARGIN * rounding:
+            state["converged"] = state["stalled"] > 0
+        elif state["stalled"] >= _PATIENCE_WINDOWS and not self._can_match:
+            state.update(cooling=state["cooling"] / 2, stalled=0, best=level)
+            state["converged"] = state["cooling"] < _COLDEST
