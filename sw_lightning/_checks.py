@@ -96,10 +96,10 @@ def as_weights(name: str, weights: Any, count: int, device: torch.device) -> Ten
     weights = as_tensor(weights).to(device=device, dtype=widest_float(device))
     if weights.shape != (count,):
         raise ValueError(f"{name} has shape {tuple(weights.shape)}; give one weight per point, shape ({count},)")
-    if not torch.compiler.is_compiling():
-        bad = ~(weights.isfinite() & (weights >= 0))
-        if bad.any():
-            index = int(bad.nonzero()[0])
+    if count and not torch.compiler.is_compiling():
+        low, high = weights.detach().aminmax()
+        if not 0 <= low.item() <= high.item() < math.inf:
+            index = int((~(weights.isfinite() & (weights >= 0))).nonzero()[0])
             raise ValueError(f"{name}[{index}] is {weights[index].item()}; weights must be finite and not negative")
     return weights
 
@@ -110,7 +110,7 @@ def normalised_weights(name: str, weights: Any, count: int, device: torch.device
         return None
     weights = as_weights(name, weights, count, device)
     total = weights.sum()
-    if not torch.compiler.is_compiling() and total == 0:
+    if not torch.compiler.is_compiling() and total.item() == 0:
         raise ValueError(f"{name} are all zero; give at least one point a positive weight")
     return weights / total
 

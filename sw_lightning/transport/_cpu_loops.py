@@ -1,7 +1,8 @@
-"""Compiled loops around NumPy's vectorised sort: key packing, order recovery, matching and gradient.
+"""Compiled loops around NumPy's vectorised sort: key packing, matching and gradient.
 
-NumPy sorts values several times as fast as it finds their order. So each value is packed with its index into one
-integer key, the keys are sorted as values, and the order is read back from their low bits.
+NumPy sorts values several times as fast as it finds their order. So each value is rounded and packed with its index
+into one integer key, the keys are sorted as values, and the order is read from their low bits. Where a loop takes
+None for keys, that row's values are already sorted.
 """
 
 import numba
@@ -15,7 +16,7 @@ _MOVES_PER_POINT = 8
 
 
 @_compiled
-def pack_rounded(values: np.ndarray, lows: np.ndarray, highs: np.ndarray, index_bits: int, keys: np.ndarray) -> None:
+def pack(values: np.ndarray, lows: np.ndarray, highs: np.ndarray, index_bits: int, keys: np.ndarray) -> None:
     """Put each value's place between its row's extremes in the high bits of a signed key, and its index below."""
     top = 2.0 ** min(8 * keys.itemsize - 1 - index_bits, 50) - 1
     value_type, key_type = values.dtype.type, keys.dtype.type
@@ -33,41 +34,8 @@ def pack_rounded(values: np.ndarray, lows: np.ndarray, highs: np.ndarray, index_
 
 
 @_compiled
-def unpack_rounded(values: np.ndarray, keys: np.ndarray, index_bits: int, ordered: np.ndarray) -> np.ndarray:
-    """Turn sorted keys into the exact stable order, and fill ``ordered`` with the sorted values.
-
-    Rounding leaves a few neighbours swapped, which an insertion pass mends. Returns the rows where that would take
-    too long, as when one outlier squeezes all other values into a few keys.
-    """
-    mask = (1 << index_bits) - 1
-    count = values.shape[1]
-    given_up = np.zeros(values.shape[0], np.bool_)
-    for row in range(values.shape[0]):
-        source, order, result = values[row], keys[row], ordered[row]
-        for i in range(count):
-            order[i] &= mask
-        budget, largest = _MOVES_PER_POINT * count, -np.inf
-        for i in range(count):
-            index = order[i]
-            value = source[np.uint64(index)]
-            if value < largest:
-                j = i
-                while j > 0 and result[j - 1] > value:
-                    result[j], order[j] = result[j - 1], order[j - 1]
-                    j -= 1
-                result[j], order[j] = value, index
-                budget -= i - j
-                if budget < 0:
-                    given_up[row] = True
-                    break
-            else:
-                result[i] = largest = value
-    return given_up
-
-
-@_compiled
 def pack_exact(bits: np.ndarray, keys: np.ndarray) -> None:
-    """Put the bits of float32 values, rearranged to sort as integers, above their index."""
+    """Put the bits of float32 values, rearranged to sort as integers, above a 32-bit index. These need no mending."""
     for row in range(bits.shape[0]):
         source, packed = bits[row], keys[row]
         for i in range(source.shape[0]):
@@ -76,14 +44,36 @@ def pack_exact(bits: np.ndarray, keys: np.ndarray) -> None:
 
 
 @_compiled
-def unpack_exact(keys: np.ndarray, ordered_bits: np.ndarray) -> None:
-    """Split sorted keys into the values' bits and, in place, their order."""
-    for row in range(keys.shape[0]):
-        packed, result = keys[row], ordered_bits[row]
-        for i in range(packed.shape[0]):
-            signed = packed[i] >> 32
-            result[i] = -signed | -0x80000000 if signed < 0 else signed
-            packed[i] &= 0xFFFFFFFF
+def mend(values: np.ndarray, keys: np.ndarray, mask: int) -> np.ndarray:
+    """Put neighbours that rounded alike into their exact, stable order.
+
+    Returns the rows where that would take too long, as when one outlier squeezes all other values into a few keys.
+    """
+    count = values.shape[1]
+    given_up = np.zeros(values.shape[0], np.bool_)
+    tied = np.zeros(count // 8 * 8 + 8, np.uint8)
+    words = tied.view(np.uint64)
+    narrow_mask = keys.dtype.type(mask)
+    for row in range(values.shape[0]):
+        source, order, later, budget = values[row], keys[row], keys[row, 1:], _MOVES_PER_POINT * count
+        for i in range(count - 1):
+            tied[i] = keys.dtype.type(order[i] ^ later[i]) <= narrow_mask
+        # Ties are rare, so eight places are skipped at once.
+        for word in range(len(words)):
+            if words[word] == 0:
+                continue
+            for i in range(8 * word, 8 * word + 8):
+                if tied[i]:
+                    key, j = order[i + 1], i + 1
+                    while j > 0 and source[order[j - 1] & mask] > source[key & mask]:
+                        order[j] = order[j - 1]
+                        j -= 1
+                    order[j] = key
+                    budget -= i + 1 - j
+            if budget < 0:
+                given_up[row] = True
+                break
+    return given_up
 
 
 @_compiled
@@ -96,77 +86,92 @@ def _cost_and_slope(gap: float, p: float) -> tuple[float, float]:
     return lower_power * abs(gap), p * lower_power * np.sign(gap)
 
 
+@_compiled
+def _place(keys: np.ndarray | None, row: int, rank: int, mask: int) -> np.uint64:
+    """Where a row holds its value of the given rank."""
+    return np.uint64(rank) if keys is None else np.uint64(keys[row, rank] & mask)
+
+
 @_compiled_sums
-def match_one_to_one(a: np.ndarray, b: np.ndarray, p: float, costs: np.ndarray) -> None:
-    """Pair sorted rows rank by rank. ``a`` becomes the cost's gradient in its sorted values."""
+def match_one_to_one(
+    a: np.ndarray, b: np.ndarray, a_keys: np.ndarray | None, b_keys: np.ndarray | None, mask: int, p: float
+) -> np.ndarray:
+    """Pair rows rank by rank, and return the costs. A row with keys becomes the cost's gradient."""
     count = a.shape[1]
+    costs = np.empty(a.shape[0])
+    partners = np.empty(count, a.dtype)
     for row in range(a.shape[0]):
         left, right = a[row], b[row]
+        for rank in range(count):
+            partners[_place(a_keys, row, rank, mask)] = right[_place(b_keys, row, rank, mask)]
         total = 0.0
         if p == 2:
             factor = a.dtype.type(2 / count)
             for i in range(count):
-                gap = left[i] - right[i]
+                gap = left[i] - partners[i]
                 total += np.float64(gap) * np.float64(gap)
                 left[i] = factor * gap
         else:
             for i in range(count):
-                cost, slope = _cost_and_slope(np.float64(left[i] - right[i]), p)
+                cost, slope = _cost_and_slope(np.float64(left[i] - partners[i]), p)
                 total += cost
                 left[i] = slope / count
+        if b_keys is not None:
+            for rank in range(count):
+                right[_place(b_keys, row, rank, mask)] = -left[_place(a_keys, row, rank, mask)]
         costs[row] = total / count
+    return costs
+
+
+@_compiled
+def _line_up(
+    values: np.ndarray, keys: np.ndarray | None, weights: np.ndarray | None, row: int, mask: int, steps: np.ndarray
+) -> None:
+    """Fill ``steps`` with the sorted values and their cumulative weights."""
+    count, level = values.shape[1], 0.0
+    for rank in range(count):
+        place = _place(keys, row, rank, mask)
+        level = (rank + 1) / count if weights is None else level + weights[place]
+        steps[0, rank], steps[1, rank] = values[row, place], level
+    steps[1, count - 1] = np.inf  # so that a walk never passes the last point
 
 
 @_compiled
 def match_by_mass(
-    a: np.ndarray, b: np.ndarray, a_levels: np.ndarray, b_levels: np.ndarray, p: float, costs: np.ndarray
-) -> None:
-    """Walk sorted rows by cumulative weight. ``a`` and ``b`` become the cost's gradients in their sorted values.
-
-    A single row of levels serves all rows.
-    """
+    a: np.ndarray,
+    b: np.ndarray,
+    a_keys: np.ndarray | None,
+    b_keys: np.ndarray | None,
+    a_weights: np.ndarray | None,
+    b_weights: np.ndarray | None,
+    masks: tuple[int, int],
+    p: float,
+) -> np.ndarray:
+    """Walk rows by cumulative weight, and return the costs. A row with keys becomes the cost's gradient."""
     n, m = a.shape[1], b.shape[1]
-    a_slopes, b_slopes = np.empty(n), np.empty(m)
+    costs = np.empty(a.shape[0])
+    left, right = np.empty((3, n)), np.empty((3, m))
+    one, stays = np.uint64(1), np.array([1.0, 0.0])
     for row in range(a.shape[0]):
-        left, right = a[row], b[row]
-        left_levels, right_levels = a_levels[row % len(a_levels)], b_levels[row % len(b_levels)]
-        a_slopes[:] = 0
-        b_slopes[:] = 0
-        i = j = 0
-        total = reached = 0.0
+        _line_up(a, a_keys, a_weights, row, masks[0], left)
+        _line_up(b, b_keys, b_weights, row, masks[1], right)
+        i = j = np.uint64(0)
+        total = reached = left_slope = right_slope = 0.0
         for _ in range(n + m - 1):
-            level = min(left_levels[i], right_levels[j])
+            left_level, right_level = left[1, i], right[1, j]
+            level = min(min(left_level, right_level), 1.0)
             mass, reached = level - reached, level
-            cost, slope = _cost_and_slope(np.float64(left[i]) - np.float64(right[j]), p)
+            cost, slope = _cost_and_slope(left[0, i] - right[0, j], p)
             total += mass * cost
-            a_slopes[i] += mass * slope
-            b_slopes[j] -= mass * slope
-            left_moves = np.int64((j == m - 1) | ((i < n - 1) & (left_levels[i] <= right_levels[j])))
-            i, j = i + left_moves, j + 1 - left_moves
+            # The sums stay in registers and nothing branches, since which side moves cannot be predicted.
+            left[2, i] = left_slope = left_slope + mass * slope
+            right[2, j] = right_slope = right_slope - mass * slope
+            left_moves = np.uint64(left_level <= right_level)
+            left_slope, right_slope = left_slope * stays[left_moves], right_slope * stays[one - left_moves]
+            i, j = i + left_moves, j + one - left_moves
         costs[row] = total
-        for i in range(n):
-            left[i] = a_slopes[i]
-        for j in range(m):
-            right[j] = b_slopes[j]
-
-
-@_compiled
-def cumulate(weights: np.ndarray, order: np.ndarray) -> np.ndarray:
-    """Cumulative weights of each row, in its sorted order."""
-    levels = np.empty(order.shape)
-    for row in range(order.shape[0]):
-        total = 0.0
-        for i in range(order.shape[1]):
-            total += weights[np.uint64(order[row, i])]
-            levels[row, i] = total
-    return levels
-
-
-@_compiled
-def unsort(ordered: np.ndarray, order: np.ndarray, sign: int, result: np.ndarray) -> None:
-    """Send each sorted entry, times ``sign``, back to its point."""
-    factor = ordered.dtype.type(sign)
-    for row in range(order.shape[0]):
-        source, places, target = ordered[row], order[row], result[row]
-        for i in range(source.shape[0]):
-            target[np.uint64(places[i])] = factor * source[i]
+        for rank in range(n):
+            a[row, _place(a_keys, row, rank, masks[0])] = left[2, rank]
+        for rank in range(m):
+            b[row, _place(b_keys, row, rank, masks[1])] = right[2, rank]
+    return costs

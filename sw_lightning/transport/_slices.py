@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 from torch.utils.checkpoint import checkpoint
 
 from sw_lightning._numerics import full_precision
@@ -16,6 +17,8 @@ _CPU_CHUNK_VALUES = 2**22
 _ACCELERATOR_CHUNK_VALUES = 2**26
 # Each chunk reads the clouds once, so very thin chunks would be bound by that read.
 _LEAST_CHUNK_SLICES = 8
+_WIDE, _LARGE = 128, 2**18
+_HAS_ONEDNN = torch.backends.mkldnn.is_available()
 
 
 def slices_per_chunk(points: int, device: torch.device) -> int:
@@ -49,44 +52,65 @@ def mean_slice_cost(x: Tensor, y: Tensor, directions: Tensor, matching: Matching
         return slice_costs(x, y, directions, matching).mean()
     if torch.is_grad_enabled() and (x.requires_grad or y.requires_grad):
         return _MeanSliceCost.apply(x, y, directions, matching, solver)
-    return mean_cost_and_gradients(x, y, directions, matching, solver, False, False)[0]
+    return _solve_chunks(x, y, directions, matching, solver, (False, False))[0]
 
 
-def mean_cost_and_gradients(
-    x: Tensor, y: Tensor, directions: Tensor, matching: Matching, solver: Solver, x_needed: bool, y_needed: bool
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """The mean cost, and L times its gradient in each cloud where needed. Call without autograd."""
-    count, chunk = len(directions), slices_per_chunk(len(x) + len(y), x.device)
-    costs = []
-    a = b = x_gradient = y_gradient = None
-    for part in (directions,) if count <= chunk else directions.split(chunk):
-        a = torch.mm(part, x.T, out=None if a is None else a[: len(part)])
-        b = torch.mm(part, y.T, out=None if b is None else b[: len(part)])
-        costs.append(solver(a, b, matching, x_needed, y_needed))
-        if x_needed:
-            x_gradient = a.T @ part if x_gradient is None else x_gradient.addmm_(a.T, part)
-        if y_needed:
-            y_gradient = b.T @ part if y_gradient is None else y_gradient.addmm_(b.T, part)
-    return (costs[0] if len(costs) == 1 else torch.cat(costs)).mean(), x_gradient, y_gradient
+def _solve_chunks(
+    x: Tensor, y: Tensor, directions: Tensor, matching: Matching, solver: Solver, needed: tuple[bool, bool]
+) -> tuple[Tensor, list[Tensor | None], bool]:
+    """The mean cost, L times its gradients where needed, and whether those are still in the projections.
+
+    They are when one chunk holds all slices, which spares the backward pass a copy the size of the cloud.
+    """
+    chunk = slices_per_chunk(x.shape[0] + y.shape[0], x.device)
+    if directions.shape[0] <= chunk:
+        a, b = _project(directions, x), _project(directions, y)
+        cost = solver(a, b, matching, *needed).mean()
+        return cost, [a if needed[0] else None, b if needed[1] else None], True
+    costs, rows = [], [cloud.new_empty(chunk, len(cloud)) for cloud in (x, y)]
+    sums = [cloud.new_zeros(cloud.shape) if need else None for cloud, need in zip((x, y), needed, strict=True)]
+    for part in directions.split(chunk):
+        a, b = torch.mm(part, x.T, out=rows[0][: len(part)]), torch.mm(part, y.T, out=rows[1][: len(part)])
+        costs.append(solver(a, b, matching, *needed))
+        for total, slopes in zip(sums, (a, b), strict=True):
+            if total is not None:
+                total.addmm_(slopes.T, part)
+    return torch.cat(costs).mean(), sums, False
+
+
+def _project(directions: Tensor, cloud: Tensor) -> Tensor:
+    """``directions @ cloud.T``. MKL first repacks the cloud, which for few slices takes as long as the product."""
+    wide = cloud.shape[1] >= _WIDE and cloud.numel() >= _LARGE and cloud.is_contiguous()
+    if wide and cloud.is_cpu and cloud.dtype == torch.float32 and _HAS_ONEDNN:
+        return linear(directions.to_mkldnn(), cloud).to_dense()
+    return linear(directions, cloud)
+
+
+def _spread_back(slopes: Tensor, directions: Tensor) -> Tensor:
+    """``slopes.T @ directions``, laid out so that the long side is the one that vectorises."""
+    return slopes.T @ directions if directions.shape[1] >= 8 or slopes.is_cuda else (directions.T @ slopes).T
 
 
 class _MeanSliceCost(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, y: Tensor, directions: Tensor, matching: Matching, solver: Solver) -> Tensor:
-        cost, *gradients = mean_cost_and_gradients(x, y, directions, matching, solver, *ctx.needs_input_grad[:2])
+        cost, slopes, ctx.projected = _solve_chunks(x, y, directions, matching, solver, ctx.needs_input_grad[:2])
         ctx.matching = matching
-        ctx.save_for_backward(x, y, directions, *gradients)
+        ctx.save_for_backward(x, y, directions, *slopes)
         return cost
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        x, y, directions, *sums = ctx.saved_tensors
+        x, y, directions, *slopes = ctx.saved_tensors
         if torch.is_grad_enabled():
             portable = ctx.matching._replace(portable=True)
             gradients = differentiable_gradients(
                 lambda x, y: slice_costs(x, y, directions, portable).mean(), (x, y), ctx.needs_input_grad[:2], upstream
             )
+        elif ctx.projected:
+            with full_precision(x.device):
+                scaled = directions * (upstream / directions.shape[0])
+                gradients = [None if slope is None else _spread_back(slope, scaled) for slope in slopes]
         else:
-            share = upstream / len(directions)
-            gradients = [None if total is None else total * share for total in sums]
+            gradients = [None if slope is None else slope * (upstream / len(directions)) for slope in slopes]
         return *gradients, None, None, None
