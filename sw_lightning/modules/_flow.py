@@ -6,6 +6,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
 _MOST_UPDATES_PER_BATCH = 50
+_FINAL_DECAY_SHARE = 0.1
 
 
 def updates_of_batch(trainer: Trainer) -> Iterator[int]:
@@ -16,6 +17,11 @@ def updates_of_batch(trainer: Trainer) -> Iterator[int]:
     start = trainer.global_step
     end = start + min(_MOST_UPDATES_PER_BATCH, 1 + start // 4)
     return iter(range(start, min(end, trainer.max_steps) if trainer.max_steps > 0 else end))
+
+
+def final_decay(step: int, total_steps: int) -> float:
+    """1, until it falls to 0 over the last tenth of a run, which removes the slices' noise from the result."""
+    return min(1.0, (1 - step / total_steps) / _FINAL_DECAY_SHARE) if total_steps > 0 else 1.0
 
 
 def log_now(module: LightningModule, name: str, value: Tensor) -> None:

@@ -3,9 +3,10 @@
 import math
 from typing import Any
 
+from sw_lightning.modules._flow import final_decay
+
 # Steps past the best one, but short of twice it, shake swapped particles loose.
 _OVERSHOOT = 1.7
-_FINAL_DECAY_SHARE = 0.1
 _PATIENCE_WINDOWS = 3
 _LEAST_GAIN = 0.02
 _COLDEST = 1 / 64
@@ -28,7 +29,7 @@ class FlowPace:
         return {"converged": False, "best": math.inf, "stalled": 0, "cooling": 1.0}
 
     def share(self, step: int) -> float:
-        left = (1 - step / self._total_steps) / _FINAL_DECAY_SHARE if self._total_steps > 0 else 1.0
+        left = final_decay(step, self._total_steps)
         return (_OVERSHOOT if self._can_match else 1.0) * min(self._state["cooling"], left)
 
     def observe(self, level: float, rounding: float) -> None:

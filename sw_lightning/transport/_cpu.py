@@ -43,6 +43,14 @@ def solve_in_place(a: Tensor, b: Tensor, matching: Matching, a_gradient: bool, b
     return torch.from_numpy(costs)
 
 
+def sorted_rows(values: Tensor) -> Tensor:
+    rows = values.detach().numpy()
+    if not (values.requires_grad and torch.is_grad_enabled()):
+        return torch.from_numpy(np.sort(rows))
+    keys, mask = _sort(np.ascontiguousarray(rows).reshape(-1, rows.shape[-1]), with_order=True)
+    return values.gather(-1, (torch.as_tensor(keys) & mask).long().view(values.shape))
+
+
 @cache
 def _pool(process_id: int) -> ThreadPoolExecutor:
     """One pool for each process, since a forked child does not inherit its parent's threads."""

@@ -25,10 +25,11 @@ def check_exact_size(n: int, m: int, alternative: str) -> None:
 
 def squared_distances(x: Tensor, y: Tensor) -> Tensor:
     """All squared distances in float64, on the CPU and without gradient, for the solver."""
-    x, y = x.detach().cpu().double(), y.detach().cpu().double()
+    device = x.device if x.is_cuda else torch.device("cpu")
+    x, y = x.detach().to(device).double(), y.detach().to(device).double()
     centre = x.mean(0)
     x, y = x - centre, y - centre
-    return torch.addmm(y.square().sum(1), x, y.T, alpha=-2).add_(x.square().sum(1)[:, None]).clamp_min_(0)
+    return torch.addmm(y.square().sum(1), x, y.T, alpha=-2).add_(x.square().sum(1)[:, None]).clamp_min_(0).cpu()
 
 
 def optimal_plan(
@@ -54,7 +55,8 @@ def optimal_plan(
         plan, log = ot.emd(a / a.sum(), b / b.sum(), matrix, numItermax=limit, log=True)
     if log["result_code"] != _OPTIMAL:
         raise RuntimeError(f"exact transport did not converge in {limit:,} iterations: {log['warning']}")
-    rows, columns = plan.nonzero()
+    # Masses are differences of rounded sums, so dust may land on far pairs and hide a distance of 0.
+    rows, columns = (plan > 1e-14).nonzero()
     return torch.from_numpy(rows), torch.from_numpy(columns), torch.from_numpy(plan[rows, columns])
 
 
@@ -84,12 +86,17 @@ def exact_wasserstein(
     x, y = as_points("x", x), as_points("y", y)
     check_clouds(x, y)
     check_exact_size(len(x), len(y), "take a sample, or use sliced_wasserstein")
-    rows, columns, masses = optimal_plan(
+    plan = optimal_plan(
         squared_distances(x, y),
         normalised_weights("x_weights", x_weights, len(x), x.device),
         normalised_weights("y_weights", y_weights, len(y), y.device),
         max_iterations,
     )
-    # The matrix loses small distances to cancellation, so the plan is priced from the points themselves.
+    return safe_power(plan_cost(x, y, plan), 0.5)
+
+
+def plan_cost(x: Tensor, y: Tensor, plan: tuple[Tensor, Tensor, Tensor]) -> Tensor:
+    """A plan's mean squared distance, from the points themselves: the matrix loses small ones to cancellation."""
+    rows, columns, masses = plan
     costs = (x[rows] - y[columns]).square().sum(1)
-    return safe_power((costs * masses.to(costs)).sum(), 0.5)
+    return (costs * masses.to(costs)).sum()

@@ -14,5 +14,7 @@ def covariance_factor(points: Tensor) -> Tensor:
 def gaussian_cost(mean: Tensor, factor: Tensor, other_mean: Tensor, other_factor: Tensor) -> Tensor:
     """W_2^2. ``tr (S^(1/2) S' S^(1/2))^(1/2)`` is the sum of the singular values of F F'^T, so no root is needed."""
     overlap = torch.linalg.svdvals(factor @ other_factor.T).sum()
-    spread = factor.square().sum() + other_factor.square().sum() - 2 * overlap
-    return (mean - other_mean).square().sum() + spread.clamp_min(0)
+    traces = factor.square().sum() + other_factor.square().sum()
+    spread = traces - 2 * overlap
+    is_rounding = spread <= 64 * torch.finfo(spread.dtype).eps * traces
+    return (mean - other_mean).square().sum() + torch.where(is_rounding, 0.0, spread)

@@ -69,6 +69,13 @@ def row_costs(a: Tensor, b: Tensor, matching: Matching) -> Tensor:
     return _RowCosts.apply(a, b, matching, solver)
 
 
+def sorted_rows(values: Tensor) -> Tensor:
+    """Sort along the last dimension, differentiably, with the kernel's own sort where that is faster."""
+    if not values.is_cpu or torch.compiler.is_compiling():
+        return values.sort(stable=True).values
+    return import_module("sw_lightning.transport._cpu").sorted_rows(values)
+
+
 def tuned_solver(device: torch.device, matching: Matching) -> Solver | None:
     """The solver with closed-form gradients for this problem, or None where only plain torch will do."""
     if matching.portable or torch.compiler.is_compiling():

@@ -1,0 +1,103 @@
+"""How each sliced distance turns a labelled point into a number: ``a <theta, x> + b Q(class of x)``."""
+
+import math
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sw_lightning._checks import widest_float
+from sw_lightning._numerics import orthonormalise
+from sw_lightning._random import Draws
+from sw_lightning.busemann._gaussian import trace_of_root
+from sw_lightning.busemann._line import gaussian_spread
+from sw_lightning.labelled._reduction import principal_coordinates
+from sw_lightning.labelled._sets import LabelledSet
+from sw_lightning.transport._line import sorted_rows
+
+
+class LabelTerm(Protocol):
+    def draw(self, draws: Draws, count: int) -> list[Tensor]:
+        """The slices' parameters besides their directions, one row for each slice."""
+
+    def place(self, index: int, projections: Tensor, parameters: Sequence[Tensor]) -> Tensor:
+        """The numbers of set ``index``, from its projections grouped by class. Both have shape (slices, n)."""
+
+
+def _mixed(labelled: LabelledSet, projections: Tensor, feature_weights: Tensor, class_terms: Tensor) -> Tensor:
+    return class_terms.to(projections.dtype).index_select(1, labelled.classes).addcmul_(projections, feature_weights)
+
+
+class LineBusemann:
+    """SWB1DG: Q is the Busemann function of the projected class, along a ray of Gaussians from the Dirac at 0."""
+
+    def __init__(self, sets: Sequence[LabelledSet]) -> None:
+        self._sets = sets
+
+    def draw(self, draws: Draws, count: int) -> list[Tensor]:
+        return [draws.sphere(count, 2), 2 * draws.uniform(count, 1) - 1]
+
+    def place(self, index: int, projections: Tensor, parameters: Sequence[Tensor]) -> Tensor:
+        (mix, end_mean), labelled = parameters, self._sets[index]
+        end_std = (1 - end_mean.square()).sqrt()
+
+        def busemann(classes: Tensor) -> Tensor:
+            return -end_mean * classes.mean(2) - end_std * gaussian_spread(sorted_rows(classes))
+
+        return _mixed(labelled, projections, mix[:, :1], mix[:, 1:] * labelled.per_class(busemann, projections))
+
+
+class GaussianBusemann:
+    """SWBG: Q is the Busemann function of the class's Gaussian, along a ray from N(0, I), less a shared constant."""
+
+    def __init__(self, sets: Sequence[LabelledSet], reduced_dim: int) -> None:
+        self._sets, self._moments = sets, []
+        for labelled, reduced in zip(sets, principal_coordinates([s.points for s in sets], reduced_dim), strict=True):
+            grouped = reduced[labelled.order].T.to(widest_float(reduced.device))
+            means = labelled.per_class(lambda classes: classes.mean(2), grouped)
+            covariances = labelled.per_class(
+                lambda classes: torch.einsum("icn,jcn->icj", classes, classes) / classes.shape[2],
+                grouped - means[:, labelled.classes],
+            )
+            self._moments.append((means, covariances.transpose(0, 1)))
+        self._dim = len(self._moments[0][0])
+
+    def draw(self, draws: Draws, count: int) -> list[Tensor]:
+        mix, end_mean, sizes = (draws.sphere(count, dim) for dim in (2, self._dim, self._dim))
+        # S = P diag P' enters only through the eigenvalues of S C S, so its last factor can be dropped.
+        stretch = orthonormalise(draws.normal(count, self._dim, self._dim)) * sizes.abs()[:, :, None]
+        return [mix, end_mean / math.sqrt(2), stretch / math.sqrt(2)]
+
+    def place(self, index: int, projections: Tensor, parameters: Sequence[Tensor]) -> Tensor:
+        means, covariances = self._moments[index]
+        mix, end_mean, stretch = parameters[0], parameters[1].to(means), parameters[2].to(means)[:, None]
+        busemann = -end_mean @ means - trace_of_root(stretch @ covariances @ stretch.mT)
+        return _mixed(self._sets[index], projections, mix[:, :1], mix[:, 1:] * busemann)
+
+
+class Moments:
+    """SOTDD: Q mixes the projected class's raw moments, of zero-truncated Poisson orders, over their factorials."""
+
+    def __init__(self, sets: Sequence[LabelledSet], rates: Sequence[float], clamp: float | None) -> None:
+        self._sets, self._rates, self._clamp = sets, np.array(rates, float), clamp
+
+    def draw(self, draws: Draws, count: int) -> list[Tensor]:
+        rng, mix = draws.numpy(), draws.sphere(count, len(self._rates) + 1)
+        # What is left of a Poisson process after its first event, given that it has one.
+        left = self._rates + np.log(rng.uniform(np.exp(-self._rates), 1, (count, len(self._rates))))
+        orders = rng.poisson(np.maximum(left, 0))
+        by_order = mix.new_zeros(count, orders.max() + 1)
+        return [mix[:, :1], by_order.scatter_add_(1, torch.from_numpy(orders).to(mix.device), mix[:, 1:])]
+
+    def place(self, index: int, projections: Tensor, parameters: Sequence[Tensor]) -> Tensor:
+        # High powers overflow float32.
+        values, feature_weights, by_order = (t.to(widest_float(t.device)) for t in (projections, *parameters))
+        if self._clamp is not None:
+            values = values.clamp(-self._clamp, self._clamp)
+        series = by_order[:, -1:]
+        for order in range(by_order.shape[1] - 1, 0, -1):  # Horner's rule
+            series = torch.addcmul(by_order[:, order - 1 : order], series, values, value=1 / (order + 1))
+        labelled = self._sets[index]
+        return _mixed(labelled, values, feature_weights, labelled.per_class(lambda c: c.mean(2), series * values))

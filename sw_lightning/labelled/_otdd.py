@@ -1,0 +1,62 @@
+"""The optimal transport data-set distance (Alvarez-Melis and Fusi, 2020), solved exactly."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from sw_lightning._checks import widest_float
+from sw_lightning.labelled._sets import LabelledSet
+from sw_lightning.transport._exact import check_exact_size, optimal_plan, plan_cost, squared_distances
+from sw_lightning.transport._gaussian import covariance_factor, gaussian_cost
+
+_MOST_CLASS_PAIRS = 250_000
+
+
+def check_otdd_size(first: LabelledSet, second: LabelledSet) -> None:
+    check_exact_size(len(first.points), len(second.points), "give max_samples, or use method='swb1dg'")
+    if len(first.sizes) * len(second.sizes) > _MOST_CLASS_PAIRS:
+        raise ValueError(
+            f"{len(first.sizes):,} by {len(second.sizes):,} classes are past OTDD's limit of {_MOST_CLASS_PAIRS:,} "
+            "class pairs; check that the labels are classes, or use method='swb1dg'"
+        )
+
+
+def squared_otdd(first: LabelledSet, second: LabelledSet, gaussian: bool) -> Tensor:
+    check_otdd_size(first, second)
+    x, y = first.points[first.order], second.points[second.order]
+    costs = squared_distances(x, y)
+    label_costs = (_gaussian_costs if gaussian else _exact_costs)(x.split(first.sizes), y.split(second.sizes), costs)
+    for block, row in zip(costs.split(first.sizes), label_costs.detach().cpu(), strict=True):
+        block += row[second.classes.cpu()]
+    rows, columns, masses = plan = optimal_plan(costs)
+    label_part = label_costs[first.classes[rows], second.classes[columns]] @ masses.to(label_costs)
+    return plan_cost(x, y, plan) + label_part.to(x.dtype)
+
+
+Classes = tuple[Tensor, ...]
+
+
+def _table(cost: Callable[[int, int], Tensor], xs: Classes, ys: Classes) -> Tensor:
+    return torch.stack([cost(i, j) for i in range(len(xs)) for j in range(len(ys))]).view(len(xs), len(ys))
+
+
+def _exact_costs(xs: Classes, ys: Classes, costs: Tensor) -> Tensor:
+    blocks = [rows.split([len(y) for y in ys], dim=1) for rows in costs.split([len(x) for x in xs])]
+    return _table(lambda i, j: plan_cost(xs[i], ys[j], optimal_plan(blocks[i][j])), xs, ys)
+
+
+def _gaussian_costs(xs: Classes, ys: Classes, costs: Tensor) -> Tensor:
+    def moments(points: Tensor) -> tuple[Tensor, Tensor]:
+        points = points.to(widest_float(points.device))
+        return points.mean(0), covariance_factor(points)
+
+    left, right = [moments(x) for x in xs], [moments(y) for y in ys]
+    return _table(lambda i, j: gaussian_cost(*left[i], *right[j]), xs, ys)
+
+
+def exact_class_costs(first: LabelledSet, second: LabelledSet) -> Tensor:
+    """Exact W_2^2 between each class of one set and each class of the other."""
+    check_exact_size(max(first.sizes), max(second.sizes), "take a sample of each class")
+    xs, ys = (one.points.detach()[one.order].split(one.sizes) for one in (first, second))
+    return _table(lambda i, j: plan_cost(xs[i], ys[j], optimal_plan(squared_distances(xs[i], ys[j]))), xs, ys)

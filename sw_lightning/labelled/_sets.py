@@ -1,0 +1,80 @@
+"""A labelled data set, with its rows grouped by class and never copied."""
+
+from collections.abc import Callable, Sequence
+from copy import copy
+from itertools import groupby
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sw_lightning._checks import as_points, as_tensor
+
+
+def encode_labels(name: str, labels: Any, count: int) -> tuple[Tensor, list[Any]]:
+    """Each row's class number, and the classes' labels in order of first appearance."""
+    values = labels.detach().cpu().numpy() if isinstance(labels, Tensor) else np.asarray(labels)
+    if values.shape not in ((count,), (count, 1)):
+        raise ValueError(f"{name} has shape {values.shape}, but there are {count:,} rows; give one label for each row")
+    numbers: dict[Any, int] = {}
+    codes = [numbers.setdefault(label, len(numbers)) for label in values.reshape(count).tolist()]
+    if any(label is None or label != label for label in numbers):
+        raise ValueError(f"{name} holds NaN or None; drop the unlabelled rows, or give them a label of their own")
+    return torch.tensor(codes, dtype=torch.int64), list(numbers)
+
+
+class LabelledSet:
+    """Classes are ordered by size, so that classes of one size can be handled as one batch.
+
+    Attributes:
+        points: Shape (n, d), in the user's order.
+        row_shape: The shape of one row as it was given.
+        names: Each class's label.
+        sizes: Each class's number of rows.
+        order: The rows, class after class.
+        classes: The class number of each place in ``order``.
+    """
+
+    def __init__(self, points: Any, labels: Any, names: tuple[str, str] = ("x", "labels")) -> None:
+        self.row_shape = tuple(as_tensor(points).shape[1:])
+        self.points = as_points(names[0], points)
+        codes, found = encode_labels(names[1], labels, len(self.points))
+        sizes, by_size = codes.bincount().sort(stable=True)
+        self.names, self.sizes = [found[code] for code in by_size.tolist()], sizes.tolist()
+        self.classes, self.order = by_size.argsort()[codes].to(self.points.device).sort(stable=True)
+
+    def moved_to(self, points: Tensor) -> Self:
+        """The same classes at other positions."""
+        moved = copy(self)
+        moved.points, moved.classes, moved.order = points, self.classes.to(points.device), self.order.to(points.device)
+        return moved
+
+    @property
+    def codes(self) -> Tensor:
+        """Each row's class number, in the user's order."""
+        return self.classes[self.order.argsort()]
+
+    def labels(self) -> list[Any]:
+        return [self.names[code] for code in self.codes.tolist()]
+
+    def per_class(self, summarise: Callable[[Tensor], Tensor], grouped: Tensor) -> Tensor:
+        """Apply ``summarise`` to batches of shape (rows, classes, size) cut from ``grouped``, shape (rows, n)."""
+        runs = [(len(list(alike)), size) for size, alike in groupby(self.sizes)]
+        parts = grouped.split([count * size for count, size in runs], dim=1)
+        return torch.cat([summarise(part.unflatten(1, run)) for part, run in zip(parts, runs, strict=True)], dim=1)
+
+
+def comparable(sets: Sequence[LabelledSet]) -> list[LabelledSet]:
+    """Check that the sets can be compared, and bring them to one dtype."""
+    first = sets[0].points
+    for index, other in enumerate(sets[1:], 2):
+        if other.points.shape[1] != first.shape[1]:
+            raise ValueError(
+                f"set 1 has rows of shape {sets[0].row_shape} and set {index} of shape {other.row_shape}; "
+                "all need the same number of features, so resize the images or use one encoder"
+            )
+        if other.points.device != first.device:
+            raise ValueError(f"set 1 is on {first.device} and set {index} on {other.points.device}; use one device")
+    dtype = torch.float64 if any(one.points.dtype == torch.float64 for one in sets) else torch.float32
+    return [one.moved_to(one.points.to(dtype)) for one in sets]

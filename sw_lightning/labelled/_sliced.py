@@ -1,0 +1,84 @@
+"""The slice costs of the sliced data-set distances, for every pair of several sets."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import combinations
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from sw_lightning._checks import check_count, choose
+from sw_lightning._numerics import full_precision
+from sw_lightning._random import Draws
+from sw_lightning.labelled._label_terms import GaussianBusemann, LabelTerm, LineBusemann, Moments
+from sw_lightning.labelled._projections import convolutional_directions
+from sw_lightning.labelled._sets import LabelledSet
+from sw_lightning.transport._line import row_costs
+from sw_lightning.transport._matching import Matching
+
+SLICED_METHODS = ("swb1dg", "swbg", "sotdd")
+# Slices are drawn in blocks of a fixed size, so that a seed gives the same ones whatever the sets.
+_BLOCK = 500
+_CHUNK_VALUES = 2**25
+_MOST_REDUCED_DIM = 64
+
+
+@dataclass
+class Slicing:
+    """The settings of a sliced data-set distance."""
+
+    num_slices: int = 1000
+    projection: str = "linear"
+    reduced_dim: int = 10
+    moment_rates: Sequence[float] = (1, 2, 3, 4, 5)
+
+    def __post_init__(self) -> None:
+        check_count("num_slices", self.num_slices)
+        check_count("reduced_dim", self.reduced_dim)
+        self.projection = choose("projection", self.projection, ("linear", "conv"))
+        if self.reduced_dim > _MOST_REDUCED_DIM:
+            raise ValueError(f"reduced_dim={self.reduced_dim} is past the limit of {_MOST_REDUCED_DIM}; its cost is cubic")
+        if len(self.moment_rates) == 0 or not all(0 <= rate < math.inf for rate in self.moment_rates):
+            raise ValueError(f"moment_rates must be one or more numbers of at least 0, got {self.moment_rates!r}")
+
+    def costs(self, method: str, sets: Sequence[LabelledSet], generator: torch.Generator | None) -> Tensor:
+        """W_2^2 on each slice, shape (pairs, L), with pairs in the order of ``itertools.combinations``."""
+        points = sets[0].points
+        draws, rows = Draws(generator, points.dtype, points.device), sum(len(one.points) for one in sets)
+        recompute = rows * self.num_slices > _CHUNK_VALUES and any(one.points.requires_grad for one in sets)
+
+        def costs_of(directions: Tensor, *parameters: Tensor) -> Tensor:
+            with full_precision(points.device):
+                placed = [
+                    term.place(index, (directions @ one.points.T).index_select(1, one.order), parameters)
+                    for index, one in enumerate(sets)
+                ]
+                return torch.stack([row_costs(a, b, Matching(2)) for a, b in combinations(placed, 2)])
+
+        costs = []
+        with full_precision(points.device):
+            term = self._term(method, sets)
+            for start in range(0, self.num_slices, _BLOCK):
+                count = min(_BLOCK, self.num_slices - start)
+                block = [self._directions(draws, count, sets), *term.draw(draws, count)]
+                for chunk in zip(*(part.split(max(8, _CHUNK_VALUES // rows)) for part in block), strict=True):
+                    costs.append(checkpoint(costs_of, *chunk, use_reentrant=False) if recompute else costs_of(*chunk))
+        return torch.cat(costs, dim=1)
+
+    def _term(self, method: str, sets: Sequence[LabelledSet]) -> LabelTerm:
+        if method == "sotdd":
+            return Moments(sets, self.moment_rates, 5.0 if self.projection == "conv" else None)
+        return GaussianBusemann(sets, self.reduced_dim) if method == "swbg" else LineBusemann(sets)
+
+    def _directions(self, draws: Draws, count: int, sets: Sequence[LabelledSet]) -> Tensor:
+        if self.projection == "linear":
+            return draws.sphere(count, sets[0].points.shape[1])
+        shapes = sorted({one.row_shape for one in sets})
+        if len(shapes) > 1 or len(shapes[0]) not in (2, 3):
+            raise ValueError(
+                f"projection='conv' needs images of one shape, (H, W), (C, H, W) or (H, W, C), got rows of {shapes}; "
+                "reshape them, or use projection='linear'"
+            )
+        return convolutional_directions(draws, count, shapes[0])
