@@ -64,7 +64,9 @@ def contenders(case: Case, device: str) -> tuple[Tensor, dict[str, Contender]]:
         )
 
     def pot(given: Tensor | None) -> Tensor:
-        return ot.sliced_wasserstein_distance(x, y, a, b, case.slices, projections=None if given is None else given.T) ** 2
+        return (
+            ot.sliced_wasserstein_distance(x, y, a, b, case.slices, projections=None if given is None else given.T) ** 2
+        )
 
     def plain(given: Tensor | None) -> Tensor:
         left, right = project(given)

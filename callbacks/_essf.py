@@ -179,7 +179,9 @@ class ESSFCallback(EitherCallback):
             return
         self.ambient_dim = self._fixed_d or spectrum.dim
         self.effective_dim = self._fixed_k or self._smoothed(self.effective_dim, min(k, self.ambient_dim))
-        self._scaling = group.agreed(self._slicing_factor(spectrum, self.ambient_dim, self.effective_dim), clouds[0].device)
+        self._scaling = group.agreed(
+            self._slicing_factor(spectrum, self.ambient_dim, self.effective_dim), clouds[0].device
+        )
         self._spectrum, self._due_at = spectrum, self._batches + self._interval
         self._estimates += 1
         self._announce(source)
@@ -217,7 +219,7 @@ class ESSFCallback(EitherCallback):
                 self._draw(trainer)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._used or not self._announced and self._batches == 0:
+        if self._used or (not self._announced and self._batches == 0):
             return
         self._used = True
         if self._loss is not None and not self._estimates:
@@ -226,7 +228,9 @@ class ESSFCallback(EitherCallback):
                 "If another loss trains the model, remove the unused one or hold it outside the model."
             )
         elif self._loss is None and self.mode == "loss":
-            rank_zero_warn("ESSFCallback(mode='loss') scaled nothing; pass your SW term through the callback's scale().")
+            rank_zero_warn(
+                "ESSFCallback(mode='loss') scaled nothing; pass your SW term through the callback's scale()."
+            )
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._log(trainer)

@@ -1,6 +1,7 @@
 """Downloads that leave a whole, readable file or none."""
 
 import http.client
+import os
 import shutil
 import urllib.request
 from pathlib import Path
@@ -11,6 +12,11 @@ from sw_lightning._atomic import replacing
 from sw_lightning.datamodules._arrays import read_arrays
 
 _TIMEOUT_SECONDS = 60
+
+
+def default_data_folder() -> Path:
+    """Where downloads go: ``$XDG_CACHE_HOME/sw-lightning``, or ``~/.cache/sw-lightning``."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "sw-lightning"
 
 
 def download_array(url: str, path: Path) -> None:

@@ -1,6 +1,5 @@
 """FFHQ latents (Karras et al., 2019, encoded by Pidhorskyi et al., 2020), split by gender or age."""
 
-import os
 from collections.abc import Callable
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from torch import Tensor
 from sw_lightning._checks import choose
 from sw_lightning.datamodules._arrays import FileName, naming, read_arrays, read_points, tidy_labels
 from sw_lightning.datamodules._demo_latents import demo_latents
-from sw_lightning.datamodules._download import download_array
+from sw_lightning.datamodules._download import default_data_folder, download_array
 from sw_lightning.datamodules._pairs import CloudsDataModule, Points, Split
 
 DEMO_NAME = "built-in demo latents (synthetic, not FFHQ)"
@@ -35,11 +34,6 @@ _TASKS: dict[str, tuple[str | None, str | None]] = {
     "c2a": ("child", "adult"),
     "generate": (None, None),
 }
-
-
-def default_data_folder() -> Path:
-    """Where downloads go: ``$XDG_CACHE_HOME/sw-lightning``, or ``~/.cache/sw-lightning``."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "sw-lightning"
 
 
 class FFHQLatentsDataModule(CloudsDataModule):

@@ -18,6 +18,11 @@ Points = FileName | Tensor | np.ndarray
 _LEAST_ROWS = 4
 
 
+def describe(*clouds: Points | None) -> str:
+    given = [cloud for cloud in clouds if cloud is not None]
+    return " to ".join("an array" if isinstance(cloud, Tensor | np.ndarray) else str(cloud) for cloud in given)
+
+
 class Split(NamedTuple):
     """A cloud's training and held-out rows."""
 
@@ -64,11 +69,7 @@ class CloudsDataModule(LightningDataModule):
             raise ValueError(f"held_out must be a share between 0 and 1, got {held_out!r}")
         self.batch_size, self.held_out, self.steps_per_epoch, self.seed = batch_size, held_out, steps_per_epoch, seed
         self._given = (source, target)
-        self.name = " to ".join(
-            "an array" if isinstance(given, Tensor | np.ndarray) else str(given)
-            for given in self._given
-            if given is not None
-        )
+        self.name = describe(source, target)
 
     def setup(self, stage: str | None = None) -> None:
         if not hasattr(self, "target"):

@@ -65,7 +65,9 @@ def read_table(path: Path) -> Table:
         else:
             _refuse_gaps(cells[column], numbers[column], title)
             if counts_rows:
-                _log.warning(f"{path}: column {title} counts the rows but is read as a coordinate. Name it 'index' if not.")
+                _log.warning(
+                    f"{path}: column {title} counts the rows but is read as a coordinate. Name it 'index' if not."
+                )
             coordinates.append(numbers[column].to_numpy(float))
     if not coordinates:
         raise ValueError("it has no column of coordinates, only an index, labels or text")

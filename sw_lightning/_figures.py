@@ -1,6 +1,6 @@
 """Pictures of clouds, spectra and images. Figures are made without pyplot, so no display or global state is used."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _MOST_POINTS = 1500
+_SMALLEST_TILE, _LARGEST_TILE = 64, 128
 
 
 def new_figure(width: float, height: float) -> "Figure":
@@ -60,6 +61,10 @@ def clouds_figure(clouds: Mapping[str, Tensor], plane: Tensor) -> "Figure":
     return figure
 
 
+def looks_like_images(row_shape: Sequence[int]) -> bool:
+    return len(row_shape) == 2 or (len(row_shape) == 3 and not {1, 3}.isdisjoint(row_shape[::2]))
+
+
 def image_grid(images: Tensor, columns: int, value_range: tuple[float, float] = (0.0, 1.0)) -> Tensor:
     """Tile (N, H, W), (N, C, H, W) or (N, H, W, C) images into one uint8 picture of shape (H', W', 3)."""
     from torchvision.utils import make_grid
@@ -71,6 +76,10 @@ def image_grid(images: Tensor, columns: int, value_range: tuple[float, float] = 
         images = images.permute(0, 3, 1, 2)
     if images.ndim != 4 or images.shape[1] not in (1, 3):
         raise ValueError(f"images must have shape (N, H, W) or (N, 1 or 3, H, W), got {tuple(images.shape)}")
+    if (shrink := max(images.shape[2:]) // _LARGEST_TILE) > 1:
+        images = torch.nn.functional.avg_pool2d(images, shrink, ceil_mode=True)
+    elif (grow := _SMALLEST_TILE // max(images.shape[2:])) > 1:
+        images = torch.nn.functional.interpolate(images, scale_factor=grow)
     low, high = value_range
     grid = make_grid(((images - low) / (high - low)).clamp(0, 1), nrow=columns, padding=1, pad_value=1.0)
     return (grid * 255).round().byte().permute(1, 2, 0)

@@ -20,6 +20,10 @@ def derived_generator(*keys: int | str, device: torch.device | str = "cpu") -> t
     return torch.Generator(device).manual_seed(derived_seed(*keys))
 
 
+def sample_rows(rows: Tensor, most: int, generator: torch.Generator) -> Tensor:
+    return rows if len(rows) <= most else rows[torch.randperm(len(rows), generator=generator)[:most]]
+
+
 @dataclass
 class Draws:
     """Makes random tensors of one dtype on one device."""

@@ -27,7 +27,9 @@ def match_classes(x1: Any, labels1: Any, x2: Any, labels2: Any) -> ClassMatch:
     """
     from scipy.optimize import linear_sum_assignment  # slow to import
 
-    first, second = comparable([LabelledSet(x1, labels1, ("x1", "labels1")), LabelledSet(x2, labels2, ("x2", "labels2"))])
+    first, second = comparable(
+        [LabelledSet(x1, labels1, ("x1", "labels1")), LabelledSet(x2, labels2, ("x2", "labels2"))]
+    )
     costs = exact_class_costs(first, second).cpu().double()
     partners = costs.argmin(1).numpy()
     paired, chosen = linear_sum_assignment(costs.numpy())

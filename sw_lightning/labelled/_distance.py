@@ -111,7 +111,9 @@ def _matrix(
     errors = torch.where(distances > 0, spread / (2 * distances.detach()), 0.0)
 
     def square(values: Tensor) -> Tensor:
-        upper = values.new_zeros(len(sets), len(sets)).index_put(tuple(torch.triu_indices(len(sets), len(sets), 1)), values)
+        upper = values.new_zeros(len(sets), len(sets)).index_put(
+            tuple(torch.triu_indices(len(sets), len(sets), 1)), values
+        )
         return (upper + upper.T).to(sets[0].points.dtype)
 
     return DistanceMatrix(square(distances), square(errors))

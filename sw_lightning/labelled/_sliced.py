@@ -39,7 +39,9 @@ class Slicing:
         check_count("reduced_dim", self.reduced_dim)
         self.projection = choose("projection", self.projection, ("linear", "conv"))
         if self.reduced_dim > _MOST_REDUCED_DIM:
-            raise ValueError(f"reduced_dim={self.reduced_dim} is past the limit of {_MOST_REDUCED_DIM}; its cost is cubic")
+            raise ValueError(
+                f"reduced_dim={self.reduced_dim} is past the limit of {_MOST_REDUCED_DIM}; its cost is cubic"
+            )
         if len(self.moment_rates) == 0 or not all(0 <= rate < math.inf for rate in self.moment_rates):
             raise ValueError(f"moment_rates must be one or more numbers of at least 0, got {self.moment_rates!r}")
 

@@ -34,15 +34,15 @@ class WassersteinDistance(CloudMetric):
         self.max_samples = max_samples
 
     def compute(self) -> Tensor:
-        return exact_wasserstein(*(capped_sample(cloud, self.max_samples) for cloud in self._clouds()))
+        return exact_wasserstein(*(cloud[capped_rows(cloud, self.max_samples)] for cloud in self._clouds()))
 
 
-def capped_sample(cloud: Tensor, most: int) -> Tensor:
+def capped_rows(cloud: Tensor, most: int) -> Tensor:
     """Rows at evenly spaced ranks along a fixed direction, so that equal clouds give equal samples."""
     if len(cloud) <= most:
-        return cloud
+        return torch.arange(len(cloud))
     direction = torch.randn(cloud.shape[1], generator=derived_generator("sample")).to(cloud)
-    return cloud[(cloud @ direction).argsort()[(2 * torch.arange(most) + 1) * len(cloud) // (2 * most)]]
+    return (cloud @ direction).argsort().cpu()[(2 * torch.arange(most) + 1) * len(cloud) // (2 * most)]
 
 
 class SlicedWassersteinDistance(CloudMetric):

@@ -37,7 +37,9 @@ class DatasetDistance(RowsMetric):
         self._add_rows(x1, x2)
         for state, (codes, names) in zip((self.x_labels, self.y_labels), encoded, strict=True):
             # A hash gives a label the same number in every batch and on every rank.
-            keys = [derived_seed(str(int(name) if isinstance(name, float) and name % 1 == 0 else name)) for name in names]
+            keys = [
+                derived_seed(str(int(name) if isinstance(name, float) and name % 1 == 0 else name)) for name in names
+            ]
             state.append(torch.tensor(keys, dtype=torch.int64)[codes].to(self.device))
 
     def _list_dtypes(self) -> dict[str, torch.dtype]:

@@ -77,7 +77,9 @@ class ParticleFlow(SlicedModule):
         self._target_weights = None
         if self._target is not None:
             check_clouds(source, self._target.cpu())
-            self._target_weights = normalised_weights("target_weights", target_weights, len(self._target), source.device)
+            self._target_weights = normalised_weights(
+                "target_weights", target_weights, len(self._target), source.device
+            )
         elif target_weights is not None:
             raise ValueError("target_weights needs target; a loader gives its weights in the batch")
         self._target_batch_size, self._tolerance = target_batch_size, tolerance

@@ -34,7 +34,9 @@ class AscentSlicer(Slicer):
 
     def _ascend(self, clouds: Clouds, point: Tensor, to_directions: Callable[[Tensor], Tensor] | None = None) -> Tensor:
         """One Euclidean step from the rows of ``point``, not yet normalised."""
-        gradient = clouds.gradient(lambda at: self._objective(clouds, to_directions(at) if to_directions else at), point)
+        gradient = clouds.gradient(
+            lambda at: self._objective(clouds, to_directions(at) if to_directions else at), point
+        )
         if self.convention == "sum":
             return point + (self.step_size or 0.1) * gradient
         # The mean over slices divides each row's gradient by their number.

@@ -58,7 +58,9 @@ def _pool(process_id: int) -> ThreadPoolExecutor:
 
 
 def _solve_block(a: np.ndarray, b: np.ndarray, matching: Matching, a_gradient: bool, b_gradient: bool) -> np.ndarray:
-    a_weights, b_weights = (None if w is None else w.numpy(force=True) for w in (matching.a_weights, matching.b_weights))
+    a_weights, b_weights = (
+        None if w is None else w.numpy(force=True) for w in (matching.a_weights, matching.b_weights)
+    )
     a_keys, a_mask = _sort(a, a_gradient or a_weights is not None)
     b_keys, b_mask = _sort(b, b_gradient or b_weights is not None)
     if a_weights is None and b_weights is None and a.shape == b.shape:

@@ -1,0 +1,104 @@
+"""The colours of two photographs, as weighted clouds."""
+
+from importlib.resources import files
+
+import numpy as np
+from torch import Tensor
+
+from sw_lightning._checks import check_count
+from sw_lightning.datamodules._arrays import FileName
+from sw_lightning.datamodules._flows import FlowDataModule
+from sw_lightning.datamodules._photos import Photo, read_photo
+from sw_lightning.datamodules._recolor import recolor
+
+_MOST_COLORS = 20_000
+_FITTED_PIXELS = 60_000
+_PIXELS_PER_CHUNK = 2**23
+
+
+class ColorCloudDataModule(FlowDataModule):
+    """Two pictures' colours on the 0 to 255 scale, each weighted by its pixels' count and opacity.
+
+    Args:
+        source: The picture to recolour. None for both pictures uses scikit-learn's two sample photographs.
+        target: The picture whose colours it should take.
+        colors: Quantise each picture to at most this many colours by k-means. None keeps every distinct colour.
+        equal_weights: Give all colours the same weight, as the paper does.
+        seed: Chooses the clusters.
+
+    Attributes:
+        source_photo: The source picture.
+        target_photo: The target picture. For the rest, see ``FlowDataModule``.
+    """
+
+    def __init__(
+        self,
+        source: FileName | None = None,
+        target: FileName | None = None,
+        *,
+        colors: int | None = 3000,
+        equal_weights: bool = False,
+        seed: int = 0,
+    ) -> None:
+        if colors is not None:
+            check_count("colors", colors)
+            if colors > _MOST_COLORS:
+                raise ValueError(f"colors={colors} is past the limit of {_MOST_COLORS:,}; lower it, or do not quantise")
+        name = f"{source} to {target}"
+        if source is None and target is None:
+            source, target = (str(files("sklearn.datasets.images") / f"{sample}.jpg") for sample in ("china", "flower"))
+            name = "scikit-learn's sample photographs, china to flower"
+        if source is None or target is None:
+            raise ValueError(
+                f"the {'source' if source is None else 'target'} picture is missing; give both, or neither"
+            )
+        self.source_photo, self.target_photo = read_photo(source), read_photo(target)
+        start, start_counts = _palette(self.source_photo, source, colors, seed)
+        end, end_counts = _palette(self.target_photo, target, colors, seed)
+        super().__init__(start, end, *(() if equal_weights else (start_counts, end_counts)))
+        self.name = name
+
+    def recolor(self, particles: Tensor, strength: float = 1.0, smoothing: float = 8.0) -> Photo:
+        """The source picture at full resolution, with each pixel moved as the colours near its own were.
+
+        Args:
+            particles: Where the colours of ``source`` have flowed to, shape (n, 3).
+            strength: The share of the move that is made, from 0 to 1.
+            smoothing: The width, in levels, over which neighbouring colours share their moves.
+        """
+        if particles.shape != self.source.shape:
+            raise ValueError(
+                f"particles has shape {tuple(particles.shape)}; give the flowed {tuple(self.source.shape)}"
+            )
+        moves = particles.detach().cpu().float() - self.source
+        rgb = recolor(self.source_photo.rgb, self.source, moves, self.source_weights, strength, smoothing)
+        return Photo(rgb, self.source_photo.alpha)
+
+
+def _palette(photo: Photo, name: FileName, most: int | None, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    colours, counts = _distinct_colours(photo)
+    if not len(colours):
+        raise ValueError(f"{name} is wholly transparent, so it has no colours; use another picture")
+    if most is None or len(colours) <= most:
+        return colours, counts
+    from scipy.spatial import KDTree  # these are slow to import
+    from sklearn.cluster import KMeans
+
+    # Drawing by the root of the count starts some clusters at rare colours too. k-means++ would take most of the run.
+    chances = np.sqrt(counts)
+    size = min(len(colours), max(_FITTED_PIXELS, most))
+    fitted = np.random.default_rng(seed).choice(len(colours), size, replace=False, p=chances / chances.sum())
+    weights = (counts if size == len(colours) else chances)[fitted]
+    means = KMeans(most, init=colours[fitted[:most]], n_init=1, max_iter=10).fit(colours[fitted], sample_weight=weights)
+    centres = means.cluster_centers_.round(2)  # so that every rank finds the same ones
+    return centres, np.bincount(KDTree(centres).query(colours)[1], counts, most)
+
+
+def _distinct_colours(photo: Photo) -> tuple[np.ndarray, np.ndarray]:
+    pixels, counts = photo.rgb.reshape(-1, 3), np.zeros(2**24)
+    for start in range(0, len(pixels), _PIXELS_PER_CHUNK):
+        chunk = slice(start, start + _PIXELS_PER_CHUNK)
+        codes = pixels[chunk, 0] * np.int32(65536) + pixels[chunk, 1] * np.int32(256) + pixels[chunk, 2]
+        np.add.at(counts, codes, 1.0 if photo.alpha is None else photo.alpha.ravel()[chunk] / 255)
+    codes = counts.nonzero()[0]
+    return np.stack([codes >> 16, codes >> 8 & 255, codes & 255], axis=1).astype(float), counts[codes]

@@ -1,0 +1,126 @@
+"""What all labelled data sets share: class filters, subsets, k-shot samples and loaders."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from lightning.pytorch import LightningDataModule
+from torch import Tensor
+from torch.utils.data import DataLoader, TensorDataset
+
+from sw_lightning._checks import check_count
+
+
+class Labelled(NamedTuple):
+    """float32 rows, and one label for each. Images have shape (N, C, H, W) and values from 0 to 1."""
+
+    points: Tensor
+    labels: np.ndarray
+
+
+class LabelledDataModule(LightningDataModule):
+    """The base of the labelled datamodules, whose batches are ``(rows, class numbers)``.
+
+    Args:
+        classes: The labels to keep. None keeps all.
+        shots: Keep this many random training rows of each class.
+        max_samples: Keep at most this many random training rows in all.
+        batch_size: Rows in a batch, on each device.
+        seed: Chooses the rows that are kept.
+
+    Attributes:
+        name: What the data is, for reports.
+        train: After ``setup``, the chosen rows, in their original order.
+        test: The set's own test split, or else the rows that were not chosen. It may be empty.
+        classes: After ``setup``, the labels, sorted. A class number is a place in this list.
+    """
+
+    name: str
+    train: Labelled
+    test: Labelled
+
+    def __init__(
+        self,
+        *,
+        classes: Sequence[Any] | None = None,
+        shots: int | None = None,
+        max_samples: int | None = None,
+        batch_size: int = 256,
+        seed: int = 0,
+    ) -> None:
+        super().__init__()
+        for name, count in (("shots", shots), ("max_samples", max_samples), ("batch_size", batch_size)):
+            if count is not None:
+                check_count(name, count)
+        check_count("seed", seed, 0)
+        self._wanted = None if classes is None else [str(label).strip().lower() for label in classes]
+        self.shots, self.max_samples, self.batch_size, self.seed = shots, max_samples, batch_size, seed
+        self.classes: list[Any] = []
+
+    def _read(self) -> tuple[Labelled, Labelled | None]:
+        """All training rows, and the test split if there is one. Images may still be bytes."""
+        raise NotImplementedError
+
+    def setup(self, stage: str | None = None) -> None:
+        if hasattr(self, "train"):
+            return
+        whole, test = self._read()
+        self.classes = np.unique(whole.labels).tolist()
+        if self._wanted is not None:
+            known = [str(label) for label in self.classes]
+            if missing := [label for label in self._wanted if label not in known] or not self._wanted:
+                raise ValueError(f"{self.name} has no class {missing}; its classes are: {', '.join(known[:30])}")
+            self.classes = [label for label in self.classes if str(label) in self._wanted]
+        allowed = np.isin(whole.labels, self.classes)
+        chosen = self._choose(whole.labels, allowed)
+        self.train = _rows(whole, chosen)
+        self.test = _rows(whole, allowed & ~chosen) if test is None else _rows(test, np.isin(test.labels, self.classes))
+
+    def _choose(self, labels: np.ndarray, allowed: np.ndarray) -> np.ndarray:
+        rows = np.random.default_rng(self.seed).permutation(len(labels))
+        rows = rows[allowed[rows]]
+        if self.shots is not None:
+            by_class = [rows[labels[rows] == label] for label in self.classes]
+            for label, members in zip(self.classes, by_class, strict=True):
+                if len(members) < self.shots:
+                    raise ValueError(
+                        f"class {label!r} of {self.name} has {len(members)} rows, fewer than the {self.shots} asked "
+                        "for each class; ask for fewer, or leave the class out"
+                    )
+            rows = rows[np.isin(rows, [members[: self.shots] for members in by_class])]
+        return np.isin(np.arange(len(labels)), rows[: self.max_samples])
+
+    def _loader(self, split: str) -> DataLoader[Any]:
+        self.setup()
+        points, labels = getattr(self, split)
+        rows = _WholeBatches(points, torch.from_numpy(np.searchsorted(self.classes, labels)))
+        return DataLoader(rows, self.batch_size, shuffle=split == "train", collate_fn=tuple)  # type: ignore[arg-type]
+
+    def train_dataloader(self) -> DataLoader[Any]:
+        return self._loader("train")
+
+    def val_dataloader(self) -> DataLoader[Any]:
+        return self._loader("test")
+
+    def test_dataloader(self) -> DataLoader[Any]:
+        return self._loader("test")
+
+
+class _WholeBatches(TensorDataset):
+    def __getitems__(self, indices: list[int]) -> tuple[Tensor, ...]:
+        return self[indices]
+
+
+def _rows(data: Labelled, mask: np.ndarray) -> Labelled:
+    points = data.points if mask.all() else data.points[torch.from_numpy(mask)]
+    if points.dtype == torch.uint8:
+        points = points.to(torch.float32, memory_format=torch.contiguous_format).div_(255)
+    return Labelled(points, data.labels[mask])
+
+
+def as_images(pixels: Tensor) -> Tensor:
+    """(N, C, H, W) from (N, H, W), (N, H, W, C) or itself."""
+    if pixels.ndim == 4 and pixels.shape[3] <= 4 < pixels.shape[1]:
+        return pixels.permute(0, 3, 1, 2)
+    return pixels[:, None] if pixels.ndim == 3 else pixels

@@ -1,0 +1,31 @@
+"""The ``sw-lightning`` command. It imports nothing heavy until a recipe is chosen."""
+
+import argparse
+import sys
+from importlib import import_module
+
+from sw_lightning import __version__
+
+RECIPES = {
+    "translate": ("ffhq_translate", "train a translator between two sets of latents"),
+    "generate": ("ffhq_generate", "train a generator of latents"),
+    "flow": ("particle_flow", "flow one point cloud into another"),
+    "color": ("color_transfer", "give a photograph the colours of another"),
+    "distance": ("dataset_distance", "measure distances between labelled data sets"),
+    "dataset-flow": ("dataset_flow", "flow one labelled data set into another"),
+    "sweep": ("lr_sweep", "compare slicers and learning rates"),
+    "encode": ("encode_images", "turn images into latents, with a PCA decoder"),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        prog="sw-lightning",
+        description="Sliced-Wasserstein recipes. Each runs with no arguments, and has its own --help.",
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="recipe", metavar="RECIPE", required=True)
+    for name, (_, purpose) in RECIPES.items():
+        commands.add_parser(name, help=purpose)
+    recipe = parser.parse_args(sys.argv[1:2] or ["--help"]).recipe
+    import_module(f"sw_lightning.recipes.{RECIPES[recipe][0]}").main(sys.argv[2:])

@@ -1,0 +1,113 @@
+"""What the particle-flow and colour recipes share with each other and with the sweep."""
+
+from typing import Any
+
+import torch
+from jsonargparse import ArgumentParser
+from torch import Tensor
+
+from sw_lightning import ParticleFlow, sliced_wasserstein
+from sw_lightning._random import derived_generator
+from sw_lightning.callbacks import FlowMonitor
+from sw_lightning.datamodules import FlowDataModule, ImageFlowDataModule, ToyFlowDataModule, open_labelled
+from sw_lightning.datamodules._toys import SHAPES
+from sw_lightning.metrics._clouds import capped_rows
+from sw_lightning.recipes._console import say
+from sw_lightning.recipes._flow_pictures import curve_figure
+from sw_lightning.recipes._options import Options, loss_arguments
+from sw_lightning.recipes._run import Run
+from sw_lightning.recipes._training import essf_callbacks, rate_results, train
+from sw_lightning.slicers import span_basis
+from sw_lightning.transport import exact_wasserstein
+
+CURVE = ("curve.csv", "curve.png")
+_W2_ROWS = 3000
+# Exact W2 takes seconds on thousands of points, so it is then measured less often.
+_QUICK_PAIRS = 1000**2
+_MOST_SPAN_WORK = 10**11
+
+
+def add_flow_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("--shape", type=str, default="swiss-roll", help=f"the built-in target: {', '.join(SHAPES)}")
+    parser.add_argument("--dim", type=int, default=2, help="the dimension that the shape is embedded in")
+    parser.add_argument("--points", type=int | None, help="points on each side: 300 for a shape, 50 for images")
+    parser.add_argument("--images", type=str | None, help="flow images of this labelled file, folder or data set")
+    parser.add_argument("--source-class", type=str | None, help="the class to start from; by default noise")
+    parser.add_argument("--target-class", type=str | None, help="the class to flow to; by default any")
+    parser.add_argument("--source-weights", type=str | None, help="a file with one weight for each source point")
+    parser.add_argument("--target-weights", type=str | None, help="the same for the target")
+    parser.add_argument("--target-batch-size", type=int | None, help="target points for each update; by default all")
+    parser.add_argument(
+        "--convention", choices=["mean", "paper"], default="mean", help="paper: the root of the sum cost"
+    )
+
+
+def flow_data(options: Options) -> FlowDataModule:
+    if options.source or options.target:
+        if not (options.source and options.target) or options.images:
+            raise ValueError("give both --source and --target, and no --images with them")
+        return FlowDataModule(options.source, options.target, options.source_weights, options.target_weights)
+    if options.source_weights or options.target_weights:
+        raise ValueError("weights are for your own points; give --source and --target too")
+    count = {} if options.points is None else {"count": options.points}
+    if options.images:
+        images = open_labelled(options.images, download=options.download, image_size=options.get("image_size"))
+        return ImageFlowDataModule(images, options.source_class, options.target_class, seed=options.seed, **count)
+    if options.source_class or options.target_class:
+        raise ValueError("classes are chosen from an image set; give --images too, such as --images digits")
+    return ToyFlowDataModule(options.shape, options.dim, seed=options.seed, **count)
+
+
+def build_flow(options: Options, data: FlowDataModule, **settings: Any) -> ParticleFlow:
+    """With no slicer given, the flow slices inside the clouds' span if that has at most half the dimensions."""
+    chosen = options.clone()
+    chosen.slicer = options.slicer or "sw"
+    rows, dim = len(data.source) + len(data.target), data.source.shape[1]
+    wants_span = (options.slicer or "subspace").lower() == "subspace" and not options.slicer_options
+    if wants_span and rows * dim * min(rows, dim) <= _MOST_SPAN_WORK:
+        # Particles never leave the span that they start in, so it is found once.
+        basis = span_basis(data.source, data.target)
+        if options.slicer or 2 * basis.shape[1] <= dim:
+            chosen.slicer, chosen.slicer_options = "subspace", {"basis": basis}
+    for name in ("target_batch_size", "convention", "tolerance"):
+        if name in options:
+            settings[name] = options[name]
+    return ParticleFlow(data.source, source_weights=data.source_weights, **loss_arguments(chosen), **settings)
+
+
+def flow_distances(data: FlowDataModule, particles: Tensor) -> dict[str, float]:
+    """SW2 of the whole clouds, and exact W2 of at most 3,000 points of each."""
+    particles, target = particles.detach().double(), data.target.to(particles.device).double()
+    weights: dict[str, Any] = {"x_weights": data.source_weights, "y_weights": data.target_weights}
+    sw2 = sliced_wasserstein(particles, target, num_slices=500, root=True, generator=derived_generator(0), **weights)
+    kept = [capped_rows(particles, _W2_ROWS), capped_rows(target, _W2_ROWS)]
+    for (name, given), rows in zip(weights.items(), kept, strict=True):
+        weights[name] = None if given is None else given[rows]
+    return {"w2": exact_wasserstein(particles[kept[0]], target[kept[1]], **weights).item(), "sw2": sw2.item()}
+
+
+def train_flow(run: Run, data: FlowDataModule) -> tuple[Tensor, FlowMonitor, dict[str, Any]] | None:
+    """Run the flow, and return its particles, its monitor and the summary's figures. None on ranks other than 0."""
+    flow = build_flow(run.options, data)
+    slicer, basis = flow.hparams["slicer"], flow.hparams["slicer_options"].get("basis")
+    if isinstance(basis, torch.Tensor):
+        say(f"Slicing inside the clouds' span, {basis.shape[1]} of {len(basis)} dimensions; --slicer sw uses all.")
+    quick = len(data.source) * len(data.target) <= _QUICK_PAIRS
+    monitor = FlowMonitor(lambda particles: flow_distances(data, particles), growth=1.5 if quick else 30)
+    trainer = train(run, flow, data, [*essf_callbacks(run.options), monitor])
+    if not trainer.is_global_zero:
+        return None
+    if flow.converged:
+        say(f"Converged after {trainer.global_step} steps.")
+    results = {"slicer": slicer, "converged": flow.converged, **rate_results(flow, trainer), **save_curve(run, monitor)}
+    results["w2_is_sampled"] = max(len(data.source), len(data.target)) > _W2_ROWS
+    return flow.particles.detach().cpu(), monitor, results
+
+
+def save_curve(run: Run, monitor: FlowMonitor) -> dict[str, float]:
+    """Write the curve, and return its last and first values."""
+    first, last = monitor.curve[0], monitor.curve[-1]
+    run.save_table("curve.csv", [list(first), *(point.values() for point in monitor.curve)])
+    run.save_figure("curve.png", curve_figure(monitor.curve))
+    names = [name for name in first if name != "step"]
+    return {name: last[name] for name in names} | {f"{name}_start": first[name] for name in names}

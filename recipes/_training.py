@@ -1,0 +1,175 @@
+"""The Trainer of the recipes: devices, a progress bar, logs and checkpoints."""
+
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.plugins import TorchCheckpointIO
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+from tqdm.auto import tqdm
+
+from sw_lightning._atomic import replacing
+from sw_lightning._checks import check_count
+from sw_lightning.callbacks import ESSFCallback
+from sw_lightning.modules._sliced import SlicedModule
+from sw_lightning.recipes._console import is_first_rank, say
+from sw_lightning.recipes._options import Options
+from sw_lightning.recipes._run import CHECKPOINT, TENSORBOARD, Run
+
+_LOG_EVERY = 10
+
+
+def chosen_device(options: Options) -> str:
+    if options.accelerator == "cuda" and not torch.cuda.is_available():
+        raise ValueError("--accelerator cuda was given, but torch finds no GPU; leave the flag out to use the CPU")
+    return "cuda" if options.accelerator != "cpu" and torch.cuda.is_available() else "cpu"
+
+
+def settle_devices(options: Options) -> None:
+    """Check the devices, and say which are used."""
+    check_count("--devices", options.devices)
+    check_count("--num-nodes", options.num_nodes)
+    if chosen_device(options) == "cuda":
+        if options.devices > torch.cuda.device_count():
+            say(f"--devices {options.devices} was given, but this machine has {torch.cuda.device_count()} GPU(s).")
+            options.devices = torch.cuda.device_count()
+        say(f"Running on {options.devices} x {torch.cuda.get_device_name()}.")
+    else:
+        reason = "No GPU was found. " if options.accelerator == "auto" else ""
+        say(f"{reason}Running on {'the CPU' if options.devices == 1 else f'{options.devices} CPU processes'}.")
+
+
+def bare_trainer(options: Options, callbacks: Sequence[Callback], **settings: Any) -> Trainer:
+    """A Trainer that writes and shows nothing, unless ``settings`` say so."""
+    check_count("--steps", options.steps)
+    device, ranks = chosen_device(options), options.devices * options.num_nodes
+    return Trainer(
+        accelerator=device,
+        devices=options.devices,
+        num_nodes=options.num_nodes,
+        sync_batchnorm=device == "cuda" and ranks > 1,
+        max_steps=options.steps,
+        max_epochs=-1,
+        limit_val_batches=0,
+        callbacks=list(callbacks),
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        **{"logger": False, "enable_checkpointing": False, "log_every_n_steps": _LOG_EVERY, **settings},
+    )
+
+
+def fit(
+    trainer: Trainer, module: LightningModule, data: LightningDataModule | None, checkpoint: Path | None = None
+) -> None:
+    try:
+        trainer.fit(module, datamodule=data, ckpt_path=checkpoint, weights_only=True)
+    except SIGTERMException:
+        raise SystemExit(128 + signal.SIGTERM) from None
+    except (ValueError, OSError):
+        # The other ranks would wait, and then bury this message under their lost connections.
+        if trainer.strategy.launcher is not None and is_first_rank():
+            trainer.strategy.launcher.kill(signal.SIGKILL)
+        raise
+
+
+def train(
+    run: Run,
+    module: LightningModule,
+    data: LightningDataModule | None,
+    callbacks: Sequence[Callback],
+    epoch: int = _LOG_EVERY,
+) -> Trainer:
+    """Begin the run, or go on with it. A checkpoint is written after every ``epoch`` batches."""
+    checkpoint = run.folder / CHECKPOINT
+    trainer = bare_trainer(
+        run.options,
+        [*callbacks, _Progress(), _LastCheckpoint(checkpoint)],
+        logger=TensorBoardLogger(run.folder, TENSORBOARD, version="", default_hp_metric=False),
+        enable_checkpointing=True,
+        plugins=[_AtomicCheckpoints()],
+        log_every_n_steps=min(_LOG_EVERY, epoch),
+    )
+    resuming = run.resumed and checkpoint.exists()
+    if resuming:
+        say(f"Resuming from step {_saved_step(checkpoint, run.options.steps)}.")
+    elif run.resumed:
+        say("The run stopped before its first checkpoint, so it starts again.")
+    run.begin()
+    fit(trainer, module, data, checkpoint if resuming else None)
+    return trainer
+
+
+def essf_callbacks(options: Options) -> list[ESSFCallback]:
+    return [] if options.no_essf else [ESSFCallback()]
+
+
+def rate_results(module: SlicedModule, trainer: Trainer) -> dict[str, Any]:
+    callback = next((found for found in trainer.callbacks if isinstance(found, ESSFCallback)), None)  # type: ignore[attr-defined]
+    return {
+        "steps": trainer.global_step,
+        "effective_dim": None if callback is None else callback.effective_dim,
+        "lr": module.base_lr,
+        "effective_lr": module.effective_lr,
+        "back_offs": module.back_offs,
+    }
+
+
+def _saved_step(checkpoint: Path, steps: int) -> int:
+    try:
+        step = torch.load(checkpoint, map_location="cpu", weights_only=True, mmap=True)["global_step"]
+    except (RuntimeError, OSError, KeyError) as error:
+        raise ValueError(f"{checkpoint} is damaged; restore it, or start again with --overwrite") from error
+    if step > steps:
+        raise ValueError(f"the run is already at step {step}, past --steps {steps}; give more steps")
+    return step
+
+
+class _AtomicCheckpoints(TorchCheckpointIO):
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        with replacing(Path(path)) as partial:
+            torch.save(checkpoint, partial)
+
+
+class _LastCheckpoint(Checkpoint):
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        trainer.save_checkpoint(self._path, weights_only=False)
+
+
+class _Progress(Callback):
+    """One bar over all updates. Lightning's own counts batches, epoch by epoch."""
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._bar: Any = None
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        if self._bar is None:  # after the first batch's messages
+            self._bar = tqdm(
+                total=trainer.max_steps,
+                initial=trainer.global_step,
+                unit="step",
+                disable=not trainer.is_global_zero,
+                mininterval=0.2 if sys.stderr.isatty() else 10,
+            )
+        if self._bar.update(trainer.global_step - self._bar.n):
+            metrics = trainer.callback_metrics
+            self._bar.set_postfix(
+                {name: f"{metrics[name]:.3g}" for name in ("loss", "sw2", "w2") if name in metrics}, False
+            )
+
+    def on_train_end(self, *_: Any) -> None:
+        if getattr(self, "_bar", None) is not None:
+            self._bar.close()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self.on_train_end()
+        if isinstance(exception, KeyboardInterrupt | SIGTERMException):
+            say("Stopped. Add --resume to go on from the last checkpoint.")

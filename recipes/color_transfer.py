@@ -1,0 +1,51 @@
+"""Give a photograph the colours of another."""
+
+from collections.abc import Sequence
+
+from PIL import ImageOps
+
+from sw_lightning.datamodules import ColorCloudDataModule
+from sw_lightning.datamodules._recolor import check_recoloring
+from sw_lightning.recipes._console import console
+from sw_lightning.recipes._flow_pictures import side_by_side
+from sw_lightning.recipes._flow_task import CURVE, train_flow
+from sw_lightning.recipes._options import add_slicer_flags, add_training_flags, base_parser
+from sw_lightning.recipes._run import Run
+from sw_lightning.recipes._training import settle_devices
+
+_PREVIEW = (1200, 480)
+
+
+@console()
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = base_parser("color", __doc__)
+    parser.add_argument("--source", type=str | None, help="the picture to recolour")
+    parser.add_argument("--target", type=str | None, help="the picture whose colours it takes")
+    parser.add_argument("--strength", type=float, default=1.0, help="from 0, no change, to 1")
+    parser.add_argument("--smoothing", type=float, default=8.0, help="levels over which near colours move alike")
+    parser.add_argument("--colors", type=int, default=3000, help="k-means colours of each picture; 0 keeps all")
+    parser.add_argument("--equal-weights", action="store_true", help="ignore the pixel counts, as the paper does")
+    add_slicer_flags(parser)
+    add_training_flags(parser, steps=5000)
+    run = Run(parser, arguments, ["result.png", "side_by_side.png", *CURVE], may_change=["strength", "smoothing"])
+    options = run.options
+    check_recoloring(options.strength, options.smoothing)
+    data = ColorCloudDataModule(
+        options.source,
+        options.target,
+        colors=options.colors or None,
+        equal_weights=options.equal_weights,
+        seed=options.seed,
+    )
+    settle_devices(options)
+    if (finished := train_flow(run, data)) is not None:
+        particles, _, results = finished
+        result = data.recolor(particles, options.strength, options.smoothing)
+        run.save_image("result.png", result.image(), compress_level=1)
+        photos = (data.source_photo, result, data.target_photo)
+        run.save_image("side_by_side.png", side_by_side([ImageOps.contain(p.on_white(), _PREVIEW) for p in photos]))
+        run.finish(data.name, results)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,114 @@
+"""Flow one labelled data set into another, and test the result as training data. By default, the three rings."""
+
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from jsonargparse import ArgumentParser
+from torch import Tensor
+
+from sw_lightning import DatasetFlow
+from sw_lightning._checks import check_count
+from sw_lightning._figures import looks_like_images
+from sw_lightning.callbacks import FlowMonitor
+from sw_lightning.datamodules import FlowDataModule, Labelled, open_labelled, three_rings
+from sw_lightning.labelled import METHODS, match_classes
+from sw_lightning.recipes._console import console, say
+from sw_lightning.recipes._flow_pictures import save_animation
+from sw_lightning.recipes._flow_task import CURVE, flow_distances, save_curve
+from sw_lightning.recipes._kshot import kshot_accuracies
+from sw_lightning.recipes._options import Options, add_labelled_flags, add_training_flags, base_parser
+from sw_lightning.recipes._run import Run
+from sw_lightning.recipes._training import chosen_device, settle_devices, train
+from sw_lightning.theory import effective_dimension
+
+
+def _parser() -> ArgumentParser:
+    parser = base_parser("dataset-flow", __doc__)
+    parser.add_argument("--source", type=str | None, help="a labelled file, a folder, or a name such as mnist")
+    parser.add_argument("--target", type=str | None, help="the same for the target")
+    parser.add_argument("--per-class", type=int | None, help="source rows of each class; by default all")
+    parser.add_argument("--shots", type=int | None, help="k, the target rows of each class; by default all")
+    parser.add_argument("--method", "--slicer", type=str, default="swb1dg", help=", ".join(METHODS))
+    parser.add_argument("--num-slices", type=int, default=500, help="slices for each update")
+    parser.add_argument("--projection", choices=["linear", "conv"], default="linear", help="conv is for images")
+    parser.add_argument("--momentum", type=float, default=0.0, help="from 0 to below 1")
+    parser.add_argument("--networks", type=int, default=3, help="classifiers for each k-shot accuracy; 0 skips them")
+    parser.add_argument("--epochs", type=int, default=50, help="each classifier's epochs")
+    add_labelled_flags(parser)
+    add_training_flags(parser, steps=1000)
+    return parser
+
+
+@console()
+def main(arguments: Sequence[str] | None = None) -> None:
+    run = Run(_parser(), arguments, ["flowed.npz", "flow.gif", "flow.png", *CURVE], may_change=["networks", "epochs"])
+    options = run.options
+    check_count("--networks", options.networks, 0)
+    check_count("--epochs", options.epochs)
+    name, source, target, test = _read_sets(options)
+    flow = DatasetFlow(
+        *source,
+        *target,
+        distance=options.method,
+        distance_options={"projection": options.projection},
+        **{key: options[key] for key in ("num_slices", "lr", "momentum", "seed")},
+    )
+    clouds = FlowDataModule(source.points, target.points)
+
+    def measure(particles: Tensor) -> dict[str, float]:
+        wow = match_classes(particles.cpu(), source.labels, *target).wow
+        return {"wow": wow, **flow_distances(clouds, particles.flatten(1))}
+
+    monitor = FlowMonitor(measure, growth=1.5 if len(source.labels) * len(target.labels) <= 500**2 else 10)
+    settle_devices(options)
+    trainer = train(run, flow, None, [monitor])
+    if not trainer.is_global_zero:
+        return
+    points, images = (
+        flow.particles.detach().cpu().view(-1, *target.points.shape[1:]),
+        looks_like_images(target.points.shape[1:]),
+    )
+    if images and target.points.min() >= 0 and target.points.max() <= 1:
+        points = points.clamp(0, 1)
+    flowed = Labelled(points, np.array(flow.matched_labels()))
+    arrays = {"images" if images and points.max() <= 1 else "points": points.numpy()}
+    run.save_arrays("flowed.npz", **arrays, labels=flowed.labels, source_labels=source.labels)
+    codes = torch.from_numpy(np.unique(source.labels, return_inverse=True)[1])
+    save_animation(run, monitor.frames, target.points, points.shape[1:], codes[monitor.frame_rows(points)])
+    results: dict[str, Any] = {"steps": trainer.global_step, "effective_dim": effective_dimension(target.points)}
+    results |= {"lr": flow.effective_lr, "back_offs": flow.back_offs, **save_curve(run, monitor)}
+    if options.networks and len(test.labels):
+        results["accuracy"] = _report_kshot(options, flowed, target, test)
+    elif options.networks:
+        say("No target rows are left to test on, so there is no k-shot accuracy; --shots leaves some.")
+    run.finish(name, results)
+
+
+def _read_sets(options: Options) -> tuple[str, Labelled, Labelled, Labelled]:
+    """The data's name, the source, the target's shots and its test rows."""
+    if not (options.source or options.target):
+        if options.shots or options.per_class:
+            raise ValueError("--shots and --per-class choose rows of your own sets; give --source and --target too")
+        return "three rings", *three_rings(seed=options.seed), three_rings(seed=options.seed + 1)[1]
+    if not (options.source and options.target):
+        raise ValueError("give both --source and --target, or neither for the rings")
+    reading = {name: options[name] for name in ("download", "image_size", "seed")}
+    source = open_labelled(options.source, shots=options.per_class, **reading)
+    target = open_labelled(options.target, shots=options.shots, **reading)
+    return f"{source.name} to {target.name}", source.train, target.train, target.test
+
+
+def _report_kshot(options: Options, flowed: Labelled, shots: Labelled, test: Labelled) -> dict[str, list[float]]:
+    say(f"Training {3 * options.networks} classifiers, to test on {len(test.labels):,} held-out target rows.")
+    seeds = range(options.seed, options.seed + options.networks)
+    accuracies = kshot_accuracies(flowed, shots, test, options.epochs, seeds, chosen_device(options))
+    for name, values in accuracies.items():
+        say(f"  {name.replace('_', ' ')}: {statistics.mean(values):.1%} +- {statistics.pstdev(values):.1%}")
+    return accuracies
+
+
+if __name__ == "__main__":
+    main()
