@@ -31,7 +31,7 @@ class GuardedModule(LightningModule):
 
     def _keep_settings(self, **settings: Any) -> None:
         """Record the arguments that rebuild this module from a checkpoint."""
-        self.save_hyperparameters(_plain({**settings, "seed": self.seed}), logger=False)
+        self.hparams.update(_plain({**settings, "seed": self.seed}))
 
     def _weights(self) -> dict[str, Tensor]:
         """The live tensors that training changes."""

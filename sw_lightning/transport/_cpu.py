@@ -9,14 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sw_lightning.transport import _cpu_loops as loops
+from sw_lightning.transport._cpu_match import match_by_mass, match_one_to_one
+from sw_lightning.transport._cpu_order import order_rows, sort_rows
 from sw_lightning.transport._matching import Matching
 
 _BLOCK_VALUES = 2**16
 # Below this, waking a thread costs more than it saves.
 _VALUES_PER_THREAD = 2**18
 # Longer rows leave too few bits of a 32-bit key for the value.
-_SHORT_KEY_INDEX_BITS = 13
+_LONGEST_FOR_SHORT_KEYS = 2**13
 
 
 def solve_in_place(a: Tensor, b: Tensor, matching: Matching, a_gradient: bool, b_gradient: bool) -> Tensor:
@@ -44,11 +45,9 @@ def solve_in_place(a: Tensor, b: Tensor, matching: Matching, a_gradient: bool, b
 
 
 def sorted_rows(values: Tensor) -> Tensor:
-    rows = values.detach().numpy()
-    if not (values.requires_grad and torch.is_grad_enabled()):
-        return torch.from_numpy(np.sort(rows))
-    keys, mask = _sort(np.ascontiguousarray(rows).reshape(-1, rows.shape[-1]), with_order=True)
-    return values.gather(-1, (torch.as_tensor(keys) & mask).long().view(values.shape))
+    rows = values.detach().clone(memory_format=torch.contiguous_format)
+    order = _sort(rows.view(-1, rows.shape[-1]).numpy(), values.requires_grad and torch.is_grad_enabled())
+    return rows if order is None else values.gather(-1, torch.from_numpy(order).long().view(values.shape))
 
 
 @cache
@@ -61,27 +60,18 @@ def _solve_block(a: np.ndarray, b: np.ndarray, matching: Matching, a_gradient: b
     a_weights, b_weights = (
         None if w is None else w.numpy(force=True) for w in (matching.a_weights, matching.b_weights)
     )
-    a_keys, a_mask = _sort(a, a_gradient or a_weights is not None)
-    b_keys, b_mask = _sort(b, b_gradient or b_weights is not None)
+    a_order, b_order = _sort(a, a_gradient or a_weights is not None), _sort(b, b_gradient or b_weights is not None)
     if a_weights is None and b_weights is None and a.shape == b.shape:
-        return loops.match_one_to_one(a, b, a_keys, b_keys, a_mask | b_mask, float(matching.p))
-    return loops.match_by_mass(a, b, a_keys, b_keys, a_weights, b_weights, (a_mask, b_mask), float(matching.p))
+        return match_one_to_one(a, b, a_order, b_order, float(matching.p))
+    return match_by_mass(a, b, a_order, b_order, a_weights, b_weights, float(matching.p))
 
 
-def _sort(values: np.ndarray, with_order: bool) -> tuple[np.ndarray | None, int]:
-    """Return keys whose bits under the mask give each row's stable order. Without the order, sort in place."""
+def _sort(values: np.ndarray, with_order: bool) -> np.ndarray | None:
+    """Return each row's stable order or, if that is not needed, sort the rows in place."""
+    bits = values.view(np.int32 if values.itemsize == 4 else np.int64)
     if not with_order:
-        values.sort()
-        return None, 0
-    index_bits = (values.shape[1] - 1).bit_length()
-    mask, short = (1 << index_bits) - 1, index_bits <= _SHORT_KEY_INDEX_BITS
-    keys = np.empty(values.shape, np.int32 if short else np.int64)
-    if values.dtype == np.float32 and not short:
-        loops.pack_exact(values.view(np.int32), keys)
-        keys.sort()
-        return keys, mask
-    loops.pack(values, values.min(1), values.max(1), index_bits, keys)
-    keys.sort()
-    for row in loops.mend(values, keys, mask).nonzero()[0]:
-        keys[row] = values[row].argsort(kind="stable")
-    return keys, mask
+        sort_rows(bits)
+        return None
+    order = np.empty(values.shape, np.int32 if values.shape[1] <= _LONGEST_FOR_SHORT_KEYS else np.int64)
+    order_rows(values, bits, order)
+    return order

@@ -18,7 +18,7 @@ _ACCELERATOR_CHUNK_VALUES = 2**26
 # Each chunk reads the clouds once, so very thin chunks would be bound by that read.
 _LEAST_CHUNK_SLICES = 8
 _WIDE, _LARGE = 128, 2**18
-_HAS_ONEDNN = torch.backends.mkldnn.is_available()
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
 def slices_per_chunk(points: int, device: torch.device) -> int:
@@ -82,7 +82,7 @@ def _project(directions: Tensor, cloud: Tensor) -> Tensor:
     """``directions @ cloud.T``. MKL first repacks the cloud, which for few slices takes as long as the product."""
     wide = cloud.shape[1] >= _WIDE and cloud.numel() >= _LARGE and cloud.is_contiguous()
     if wide and cloud.is_cpu and cloud.dtype == torch.float32 and _HAS_ONEDNN:
-        return linear(directions.to_mkldnn(), cloud).to_dense()
+        return torch.ops.mkldnn._linear_pointwise(directions.detach(), cloud.detach(), None, "none", [], "")
     return linear(directions, cloud)
 
 
