@@ -14,7 +14,13 @@ _LENET_SIDES = range(28, 65)
 
 
 def kshot_accuracies(
-    flowed: Labelled, shots: Labelled, test: Labelled, epochs: int, seeds: Sequence[int], device: str
+    flowed: Labelled,
+    shots: Labelled,
+    test: Labelled,
+    epochs: int,
+    seeds: Sequence[int],
+    device: str,
+    baselines: bool = True,
 ) -> dict[str, list[float]]:
     """Test accuracy for each seed, with the flowed rows and without.
 
@@ -22,7 +28,9 @@ def kshot_accuracies(
     """
     both = Labelled(torch.cat([shots.points, flowed.points]), np.concatenate([shots.labels, flowed.labels]))
     few, many = (epochs * math.ceil(len(data.labels) / _BATCH) for data in (shots, both))
-    plans = {"with_flowed": (both, many), "shots_only": (shots, few), "shots_only_equal_updates": (shots, many)}
+    plans = {"with_flowed": (both, many)}
+    if baselines:
+        plans |= {"shots_only": (shots, few), "shots_only_equal_updates": (shots, many)}
     return {
         name: [accuracy_after(data, test, updates, seed, device) for seed in seeds]
         for name, (data, updates) in plans.items()

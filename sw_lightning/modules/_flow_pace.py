@@ -5,8 +5,9 @@ from typing import Any
 
 from sw_lightning.modules._flow import final_decay
 
-# Steps past the best one, but short of twice it, shake swapped particles loose.
-_OVERSHOOT = 1.7
+# Steps past the best one, but short of twice it, shake swapped particles loose. From about 1.6 on, the noise of few
+# slices in many dimensions keeps particles from settling.
+_OVERSHOOT = 1.3
 _PATIENCE_WINDOWS = 3
 _LEAST_GAIN = 0.02
 _COLDEST = 1 / 64

@@ -90,8 +90,9 @@ def tuned_solver(device: torch.device, matching: Matching) -> Solver | None:
 def _solver_for(device_type: str) -> Solver | None:
     if device_type == "cpu":
         return import_module("sw_lightning.transport._cpu").solve_in_place
-    if device_type == "cuda" and find_spec("triton") is not None and find_spec("sw_lightning.transport._cuda"):
-        return import_module("sw_lightning.transport._cuda").solve_in_place
+    if device_type == "cuda" and find_spec("triton") is not None:
+        cuda = import_module("sw_lightning.transport._cuda")
+        return cuda.solve_in_place if cuda.kernels_compile() else None
     return None
 
 
