@@ -1,0 +1,56 @@
+import pytest
+import torch
+import torch.distributed as dist
+from support import clouds, on_ranks, shard
+from torch.nn.parallel import DistributedDataParallel
+
+from sw_lightning import SlicedWassersteinLoss
+from sw_lightning.loss import _global_batch
+from sw_lightning.transport import _slices
+
+CASES = [
+    {"seed": 1},
+    {"seed": None},
+    {"seed": 1, "p": 1, "root": True, "m": 23},
+    {"seed": 1, "p": 3, "weighted": True},
+    {"seed": 1, "num_slices": 1},
+    {"seed": 1, "backend": "portable", "m": 23},
+    {"seed": 1, "num_slices": 100, "chunked": True},
+]
+
+
+def gradients(m=40, weighted=False, chunked=False, **settings):
+    torch.manual_seed(0)
+    x, y = clouds(40, m, dtype=torch.float32)
+    weights = [shard(torch.rand(len(cloud))) if weighted else None for cloud in (x, y)]
+    network = torch.nn.Sequential(torch.nn.Linear(5, 8), torch.nn.Tanh(), torch.nn.Linear(8, 5))
+    model = DistributedDataParallel(network) if dist.is_initialized() else network
+    if dist.is_initialized() and dist.get_rank():
+        torch.manual_seed(dist.get_rank())
+    with pytest.MonkeyPatch.context() as patch:
+        if chunked:
+            patch.setattr(_slices, "_CPU_CHUNK_VALUES", 1)
+        value = SlicedWassersteinLoss(**settings)(model(shard(x)), shard(y), *weights)
+        value.backward()
+    return [value.detach(), *(parameter.grad for parameter in network.parameters())]
+
+
+def everything():
+    results = [gradients(**case) for case in CASES]
+    x, y = map(shard, clouds())
+    sorted_rows, solve = [], _global_batch.row_costs
+    _global_batch.row_costs = lambda a, *rest: sorted_rows.append(tuple(a.shape)) or solve(a, *rest)
+    SlicedWassersteinLoss(num_slices=12)(x, y)
+    with pytest.raises(ValueError, match=r"on rank 0: x_weights\[0\] is -1"):
+        SlicedWassersteinLoss()(x, y, torch.full((len(x),), 1.0 if dist.get_rank() else -1.0))
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(SlicedWassersteinLoss()(x.requires_grad_(), y), x, create_graph=True)
+    return results, sorted_rows[0]
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 4])
+def test_uneven_ranks_equal_one_process_and_share_the_sorting(ranks):
+    expected = [gradients(**case) for case in CASES]
+    for results, sorted_shape in on_ranks(everything, ranks):
+        torch.testing.assert_close(results, expected, rtol=1e-5, atol=1e-6)
+        assert sorted_shape == (12 // ranks, 40)
