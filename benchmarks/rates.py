@@ -83,28 +83,30 @@ def main() -> None:
     flags.add_argument("--tasks", choices=TASKS, nargs="+", default=TASKS)
     flags.add_argument("--sweep-all-scales", action="store_true")
     options = flags.parse_args()
+    shared, tasks = (options.data, options.steps, options.device), options.tasks
     results: dict[tuple, tuple[float, int]] = {}
 
-    def mean_sw2(*settings: list) -> dict[tuple, float]:
-        shared = (options.data, options.steps, options.device)
-        cases = [(*shared, *case) for case in product(*settings, SEEDS)]
-        results.update(in_parallel(run, [case for case in cases if case not in results], options.workers))
-        return {
-            case: statistics.mean(results[*shared, *case, seed][0] for seed in SEEDS) for case in product(*settings)
-        }
+    def measure(cases: list[tuple]) -> None:
+        results.update(in_parallel(run, [(*shared, *case, seed) for case in cases for seed in SEEDS], options.workers))
 
-    rows, swept_scales = [], list(SCALES if options.sweep_all_scales else SCALES[:1])
-    for task in options.tasks:
-        constant = mean_sw2([task], swept_scales, list(GRID), [False])
-        best = min(constant, key=constant.__getitem__)
-        # A schedule moves the best rate up, so that rate and the next two are tried with it.
-        scheduled = mean_sw2([task], [1.0], list(GRID[GRID.index(best[2]) :][:3]), [True])
-        best_scheduled = min(scheduled, key=scheduled.__getitem__)
-        auto = list(mean_sw2([task], list(SCALES), [None], [True]).values())
-        back_offs = sum(count for case, (_, count) in results.items() if case[3] == task)
-        swept = [f"{sw2[case]:.3g} at {case[2]:g} d" for sw2, case in ((constant, best), (scheduled, best_scheduled))]
-        rows.append([task, *auto, *swept, f"{max(auto) / constant[best] - 1:+.0%}", back_offs])
-        print(rows[-1], {case[1:3]: round(value, 4) for case, value in constant.items()}, flush=True)
+    def sw2(case: tuple) -> float:
+        return statistics.mean(results[*shared, *case, seed][0] for seed in SEEDS)
+
+    swept_scales = SCALES if options.sweep_all_scales else SCALES[:1]
+    measure([*product(tasks, swept_scales, GRID, [False]), *product(tasks, SCALES, [None], [True])])
+    best = {task: min(product([task], swept_scales, GRID, [False]), key=sw2) for task in tasks}
+    # A schedule moves the best rate up, so that rate and the next two are tried with it.
+    scheduled = {task: [(task, 1.0, rate, True) for rate in GRID[GRID.index(best[task][2]) :][:3]] for task in tasks}
+    measure([case for cases in scheduled.values() for case in cases])
+    rows = []
+    for task in tasks:
+        auto = [sw2((task, scale, None, True)) for scale in SCALES]
+        swept = [f"{sw2(case):.3g} at {case[2]:g} d" for case in (best[task], min(scheduled[task], key=sw2))]
+        back_offs = sum(count for case, (_, count) in results.items() if task in case)
+        rows.append([task, *auto, *swept, f"{max(auto) / sw2(best[task]) - 1:+.0%}", back_offs])
+    print_table(
+        ["Constant rate over d", *map(str, GRID)], ([t, *(sw2((t, 1.0, r, False)) for r in GRID)] for t in tasks)
+    )
     header = [
         "Task",
         "auto",

@@ -18,6 +18,8 @@ _WARM_UP_STEPS = 50
 # The rate in units of 1 / (slice curvature * network curvature). At 1 a linear model would be on the edge of
 # stability; networks flatten themselves during the warm-up, and train about equally well from 1 to 4.
 _RATE_FACTOR = 1.5
+# Directions that aim at the error meet the whole curvature at every step, which leaves no time to flatten.
+_AIMED_RATE_FACTOR = 0.75
 _CALIBRATION_ROWS = 2048
 
 
@@ -132,9 +134,15 @@ class NetworkModule(SlicedModule):
             if self._progress["network_curvature"] is None:
                 raise ValueError("this run began with a given rate, and cannot go on with lr='auto'; give a rate")
             slices = self._slice_curvature(refresh=self.global_step % WINDOW == 0)
-            automatic = _RATE_FACTOR / (slices * self._progress["network_curvature"])
+            factor = _RATE_FACTOR if self._slices_blindly() else _AIMED_RATE_FACTOR
+            automatic = factor / (slices * self._progress["network_curvature"])
         scheduled = self._is_auto if self._schedule is None else self._schedule
         self._set_rate(optimizer, automatic, self._schedule_share() if scheduled else 1.0)
+
+    def _slices_blindly(self) -> bool:
+        """Whether the slicer states that it loses more, the more dimensions the data leaves empty."""
+        on_line, on_plane = (self.loss.slicer.scaling(max(self.dim, 2), k, 2) for k in (1, 2))
+        return on_line != on_plane
 
     def _rate_is_being_searched(self) -> bool:
         """Our optimiser has no scheduler, so one can only come from Lightning's rate finder."""

@@ -140,6 +140,7 @@ class ParticleFlow(SlicedModule):
         if not self._guard.started:
             spread = group.global_sample(target, 1024).var(0, correction=0).mean().item()
             self._guard.start(squared.item(), spread, self._weights())
+            self._progress["start"] = squared.item()
         self._guard.record(squared)
         objective = squared if self._is_auto else loss * count ** (1 / self.loss.p) if self._paper else loss
         (gradient,) = torch.autograd.grad(objective, own)
@@ -152,7 +153,7 @@ class ParticleFlow(SlicedModule):
             automatic = count / (2 * self._slice_curvature(refresh=self.global_step % WINDOW == 0))
             # Polyak's step is the best one for a fixed matching. It binds when a slicer aims at the error.
             polyak = 2 * squared.detach() / group.sum_over_ranks(torch.vdot(direction.flatten(), gradient.flatten()))
-            direction = direction * (polyak / automatic).nan_to_num(1.0).clamp_max(1.0)
+            direction = pace.heated(direction * (polyak / automatic).nan_to_num(1.0).clamp_max(1.0), squared.detach())
         if group.world_size() == 1:
             self.particles.grad = direction
         else:
@@ -171,7 +172,7 @@ class ParticleFlow(SlicedModule):
             self._progress["converged"] = True
         elif self._is_auto:
             rounding = torch.finfo(self.particles.dtype).eps ** 2 * self.particles.detach().square().mean().item()
-            pace.observe(self._guard.level, rounding)
+            pace.observe(self.global_step, self._guard.level, rounding)
 
     def _share_particles(self) -> None:
         if group.world_size() > 1:

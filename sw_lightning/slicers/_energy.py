@@ -10,6 +10,9 @@ from sw_lightning.slicers._base import Slicer
 from sw_lightning.slicers._clouds import Clouds
 
 _ENERGY_POWERS = {"linear": 1, "square": 2}
+# Between shifted clouds a slice's cost is chi-squared. In a smaller unit, its exponential has infinite variance and
+# one slice takes nearly all the weight.
+_MEANS_PER_UNIT = 4
 
 
 class EBSWSlicer(Slicer):
@@ -20,8 +23,8 @@ class EBSWSlicer(Slicer):
         temperature: Divides c.
         eps: See ``energy``.
         detach_weights: Treat the weights as constants, which is the authors' parameter-copy estimator.
-        convention: Under "relative", c is a slice's cost over the mean cost, so that the weights depend on neither
-            n nor the data's scale. Under "sum" it is n times the cost, as the authors have it.
+        convention: Under "relative", c is a slice's cost over four times the mean cost, so that the weights depend
+            on neither n nor the data's scale. Under "sum" it is n times the cost, as the authors have it.
     """
 
     def __init__(
@@ -47,7 +50,7 @@ class EBSWSlicer(Slicer):
             scores = costs * (clouds.sizes[0] / self.temperature)
         else:
             mean = costs.mean()
-            scores = costs / (torch.where(mean > 1e-30, mean, 1.0) * self.temperature)
+            scores = costs / (torch.where(mean > 1e-30, mean, 1.0) * (_MEANS_PER_UNIT * self.temperature))
         if self.energy == "exp":
             return scores.softmax(0)
         energies = safe_power(scores, _ENERGY_POWERS[self.energy]) + self.eps

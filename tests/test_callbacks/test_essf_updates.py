@@ -137,7 +137,11 @@ def by_hand(epochs=1, **setup):
 
 def fitter(*callbacks, epochs=1, **setup):
     callback = ESSFCallback(
-        estimator="rank", interval=1, smoothing=0, mode=setup.get("mode", "rate"), optimizer=1 if "manual" in setup else None
+        estimator="rank",
+        interval=1,
+        smoothing=0,
+        mode=setup.get("mode", "rate"),
+        optimizer=1 if "manual" in setup else None,
     )
     return trainer(
         max_epochs=epochs,
@@ -175,7 +179,9 @@ def resumed(folder):
 def after_the_tuner():
     model, tuned = Model(), fitter()
     found = Tuner(tuned).lr_find(model, loader(), num_training=5, max_lr=0.01, update_attr=False)
-    untouched = Tuner(trainer(use_distributed_sampler=False)).lr_find(Model(), loader(), num_training=5, max_lr=0.01, update_attr=False)
+    untouched = Tuner(trainer(use_distributed_sampler=False)).lr_find(
+        Model(), loader(), num_training=5, max_lr=0.01, update_attr=False
+    )
     assert found.results == untouched.results
     tuned.fit(model, loader())
     return model.layer.state_dict()

@@ -66,7 +66,9 @@ def test_a_gaussian_ray_on_the_line_matches_its_fine_discretisation():
     points = normal(9)
     for weights in (None, torch.rand(9)):
         expected = busemann_1d(points, 1 + 0.5 * quantiles, -1 + 2 * quantiles, weights=weights)
-        torch.testing.assert_close(busemann_1d_gaussian(points, (1, 0.5), (-1, 2), weights=weights), expected, atol=1e-4, rtol=0)
+        torch.testing.assert_close(
+            busemann_1d_gaussian(points, (1, 0.5), (-1, 2), weights=weights), expected, atol=1e-4, rtol=0
+        )
 
 
 @pytest.mark.parametrize("d", [1, 2, 6])
@@ -98,5 +100,9 @@ def test_gradients_match_finite_differences_at_repeated_eigenvalues():
 
     eye, start = torch.eye(3).double(), normal(5, 2)
     assert torch.autograd.gradcheck(gaussian, [f.clone().requires_grad_() for f in (normal(3, 3), eye, 2 * eye)])
-    assert torch.autograd.gradcheck(busemann_discrete, [c.clone().requires_grad_() for c in (normal(4, 2), start, 2 * start)])
-    assert torch.autograd.gradcheck(lambda z: busemann_1d_gaussian(z, (0, 0), (0.6, 0.8)), normal(2, 6).requires_grad_())
+    assert torch.autograd.gradcheck(
+        busemann_discrete, [c.clone().requires_grad_() for c in (normal(4, 2), start, 2 * start)]
+    )
+    assert torch.autograd.gradcheck(
+        lambda z: busemann_1d_gaussian(z, (0, 0), (0.6, 0.8)), normal(2, 6).requires_grad_()
+    )

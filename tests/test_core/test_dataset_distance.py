@@ -41,7 +41,9 @@ def test_identities(method):
     assert distance(x, a, x[order], renamed[order], method=method) < 1e-9
     assert distance(x, a, x, a, method=method, max_samples=20) < 1e-9
     torch.testing.assert_close(distance(y, b, x, a, method=method), value)
-    torch.testing.assert_close(distance(x[order], renamed[order], y, torch.tensor(10 * b + 3)[:, None], method=method), value)
+    torch.testing.assert_close(
+        distance(x[order], renamed[order], y, torch.tensor(10 * b + 3)[:, None], method=method), value
+    )
     assert distance(x, a, y, np.random.default_rng(0).permutation(b), method=method) > 1.2 * value
 
 
@@ -49,7 +51,9 @@ def test_identities(method):
 def test_gradients_match_finite_differences(method):
     (x, a), (y, b) = blobs([5, 4, 1], d=3), blobs([3, 4], d=3, seed=1)
     options = {"method": method, "num_slices": 5, "reduced_dim": 2}
-    assert torch.autograd.gradcheck(lambda x, y: distance(x, a, y, b, **options), (x.requires_grad_(), y.requires_grad_()), atol=1e-4)
+    assert torch.autograd.gradcheck(
+        lambda x, y: distance(x, a, y, b, **options), (x.requires_grad_(), y.requires_grad_()), atol=1e-4
+    )
     (gradient,) = torch.autograd.grad(distance(x, a, x.detach(), a, method=method), x)
     assert gradient.isfinite().all()
 
@@ -92,7 +96,9 @@ def test_sliced_distances_match_their_formulas_written_as_loops(method):
                 return mix[1] * (-u @ rows.mean(0) / 2**0.5 - np.trace(sqrtm(s @ np.cov(rows.T, bias=True) @ s)).real)
             return mix[1] * (-m1 * z.mean() + (1 - m1**2) ** 0.5 * z @ np.diff(densities[len(z)]))
 
-        placed = [mix[0] * x @ theta + np.array([label_term(x[y == c]) for c in range(y.max() + 1)])[y] for x, y in sets]
+        placed = [
+            mix[0] * x @ theta + np.array([label_term(x[y == c]) for c in range(y.max() + 1)])[y] for x, y in sets
+        ]
         return ot.wasserstein_1d(*placed, p=2)
 
     densities = {count: norm.pdf(norm.ppf(np.linspace(0, 1, count + 1))) for count in range(4, 10)}
@@ -119,7 +125,9 @@ def test_convolutional_directions_equal_running_the_convolutions():
     outputs = images
     for depth, (kernel, (_, _, stride)) in enumerate(zip(kernels, layers, strict=True)):
         outputs = torch.nn.functional.conv2d(outputs, kernel, stride=stride, groups=2 if depth else 1)
-    torch.testing.assert_close(images.flatten(1) @ convolutional_directions(draws(), 2, (3, 32, 32)).T, outputs.flatten(1))
+    torch.testing.assert_close(
+        images.flatten(1) @ convolutional_directions(draws(), 2, (3, 32, 32)).T, outputs.flatten(1)
+    )
     last = images.permute(0, 2, 3, 1).flatten(1) @ convolutional_directions(draws(), 2, (32, 32, 3)).T
     torch.testing.assert_close(last, outputs.flatten(1))
 
@@ -127,7 +135,9 @@ def test_convolutional_directions_equal_running_the_convolutions():
 @pytest.mark.parametrize("shape", [(28, 28), (1, 8, 8), (3, 20, 50), (2, 2)])
 def test_convolutions_take_any_image_size(shape):
     x, labels = torch.rand(12, *shape), np.arange(12) % 3
-    assert distance(x, labels, x, labels, projection="conv") == 0 < distance(x, labels, 1 - x, labels, projection="conv")
+    assert (
+        distance(x, labels, x, labels, projection="conv") == 0 < distance(x, labels, 1 - x, labels, projection="conv")
+    )
 
 
 def test_the_reduction_is_pca_of_both_sets():

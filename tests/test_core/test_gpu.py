@@ -35,7 +35,9 @@ def seeded():
 def test_the_triton_kernels_match_the_cpu(n, m, weighted, dtype, p):
     assert _solver_for("cuda") is not None
     rows = [torch.randn(5, count, dtype=dtype).round(decimals=2) for count in (n, m)]
-    weights = {f"{side}_weights": (torch.rand(count) - 0.2).relu() for side, count in (("a", n), ("b", m)) if side in weighted}
+    weights = {
+        f"{side}_weights": (torch.rand(count) - 0.2).relu() for side, count in (("a", n), ("b", m)) if side in weighted
+    }
 
     def result(device):
         a, b = (side.to(device, copy=True).requires_grad_() for side in rows)
@@ -92,7 +94,9 @@ def test_data_set_distances_match_the_cpu(method):
 
     def result(device):
         points = x.to(device, copy=True).requires_grad_()
-        value = dataset_distance(points, labels, y.to(device), labels, method=method, projection="conv", generator=seeded())
+        value = dataset_distance(
+            points, labels, y.to(device), labels, method=method, projection="conv", generator=seeded()
+        )
         return value, torch.autograd.grad(value, points)
 
     torch.testing.assert_close(result("cuda"), result("cpu"), check_device=False)

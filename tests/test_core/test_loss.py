@@ -30,7 +30,9 @@ def test_values_and_gradients_match_pot(backend, p, m, weighted):
     torch.testing.assert_close(ours, pot, rtol=1e-6, atol=1e-9)
 
 
-@pytest.mark.parametrize(("n", "m", "d", "slices"), [(2048, 2048, 160, 20), (20_000, 20_000, 3, 40), (9000, 7000, 3, 70)])
+@pytest.mark.parametrize(
+    ("n", "m", "d", "slices"), [(2048, 2048, 160, 20), (20_000, 20_000, 3, 40), (9000, 7000, 3, 70)]
+)
 def test_large_float32_problems_match_the_portable_path(n, m, d, slices):
     x, y = clouds(n, m, d, torch.float32)
     directions = (unit_directions(slices, d, torch.float32) * 64).round() / 64
@@ -98,7 +100,9 @@ def test_autocast_projects_in_float32(half):
     directions = unit_directions(50, 5)
     expected = with_gradients(lambda x, y: sliced_wasserstein(x, y, directions=directions), x, y)
     with torch.autocast("cpu", half):
-        torch.testing.assert_close(with_gradients(lambda x, y: sliced_wasserstein(x, y, directions=directions), x, y), expected)
+        torch.testing.assert_close(
+            with_gradients(lambda x, y: sliced_wasserstein(x, y, directions=directions), x, y), expected
+        )
         assert sliced_wasserstein(x.to(half), y.to(half)).dtype == torch.float32
 
 
@@ -129,7 +133,9 @@ def test_compiles_as_one_graph(m):
         torch.manual_seed(1)
         expected = with_gradients(loss, x, y)
         torch.manual_seed(1)
-        torch.testing.assert_close(with_gradients(torch.compile(loss, fullgraph=True, backend="aot_eager"), x, y), expected)
+        torch.testing.assert_close(
+            with_gradients(torch.compile(loss, fullgraph=True, backend="aot_eager"), x, y), expected
+        )
 
 
 @pytest.mark.parametrize("m", [40, 23])

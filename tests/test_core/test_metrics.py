@@ -14,7 +14,9 @@ def test_each_metric_matches_pot_over_several_batches():
     expected = {
         WassersteinDistance(): pytest.approx(pot_w2(x, y)),
         BuresDistance(): pytest.approx(ot.gaussian.bures_wasserstein_distance(*moments).item()),
-        SlicedWassersteinDistance(5000): pytest.approx(ot.sliced_wasserstein_distance(x, y, None, None, 5000, seed=0), rel=0.03),
+        SlicedWassersteinDistance(5000): pytest.approx(
+            ot.sliced_wasserstein_distance(x, y, None, None, 5000, seed=0).item(), rel=0.03
+        ),
     }
     for metric, value in expected.items():
         for _ in range(2):

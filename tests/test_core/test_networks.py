@@ -56,7 +56,10 @@ def test_auto_learns_the_same_at_any_data_scale(settings):
 
 
 def test_a_rate_that_is_too_high_backs_off_and_no_checkpoint_holds_nan(messages, tmp_path):
-    module, saver = ResidualTranslator(6, [16], lr=300.0), ModelCheckpoint(tmp_path, every_n_train_steps=7, save_top_k=-1)
+    module, saver = (
+        ResidualTranslator(6, [16], lr=300.0),
+        ModelCheckpoint(tmp_path, every_n_train_steps=7, save_top_k=-1),
+    )
     trainer(max_steps=250, callbacks=[saver], enable_checkpointing=True).fit(module, data())
     assert module.back_offs > 0 and any("Backing off" in line for line in messages)
     for path in tmp_path.glob("*.ckpt"):
@@ -76,8 +79,13 @@ def test_divergence_can_stop_the_run_with_its_cause():
 def test_a_resumed_run_equals_an_unbroken_one(kind, slicer, tmp_path):
     def run(**resume):
         module = kind(6, [16], slicer=DSWSlicer("original", steps=2) if slicer == "dsw" else slicer)
-        callbacks = [ESSFCallback(interval=7), ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, save_on_train_epoch_end=True)]
-        trainer(max_steps=60, callbacks=callbacks, enable_checkpointing=True).fit(module, data(generator=kind is SWGenerator), **resume)
+        callbacks = [
+            ESSFCallback(interval=7),
+            ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, save_on_train_epoch_end=True),
+        ]
+        trainer(max_steps=60, callbacks=callbacks, enable_checkpointing=True).fit(
+            module, data(generator=kind is SWGenerator), **resume
+        )
         return module.network.state_dict()
 
     unbroken = run()
@@ -85,7 +93,10 @@ def test_a_resumed_run_equals_an_unbroken_one(kind, slicer, tmp_path):
 
 
 def test_predicting_from_a_checkpoint():
-    module, fitter = ResidualTranslator(network=own_network(), num_slices=np.int64(9), slicer=DSWSlicer(kappa=3)), trainer(max_steps=5)
+    module, fitter = (
+        ResidualTranslator(network=own_network(), num_slices=np.int64(9), slicer=DSWSlicer(kappa=3)),
+        trainer(max_steps=5),
+    )
     fitter.fit(module, data())
     fitter.save_checkpoint("a.ckpt", weights_only=False)
     loaded = ResidualTranslator.load_from_checkpoint("a.ckpt", network=own_network(), weights_only=True)

@@ -6,7 +6,14 @@ import pytest
 import torch
 from support import clouds, on_ranks, shard, trainer
 
-from sw_lightning import ParticleFlow, ResidualTranslator, SlicedWassersteinLoss, Slicer, SWGenerator, sliced_wasserstein
+from sw_lightning import (
+    ParticleFlow,
+    ResidualTranslator,
+    SlicedWassersteinLoss,
+    Slicer,
+    SWGenerator,
+    sliced_wasserstein,
+)
 from sw_lightning.callbacks import ESSFCallback
 from sw_lightning.datamodules import CloudsDataModule
 from sw_lightning.slicers import make_slicer, slicer_names
@@ -28,7 +35,9 @@ every_slicer = pytest.mark.parametrize("make", MAKERS.values(), ids=MAKERS)
 
 def test_the_thirteen_names_work_in_any_case():
     names = "sw maxsw dsw maxksw imsw vimsw omsw rmsw ebsw rpsw ebrpsw subspace qmc"
-    assert [type(make_slicer(name.upper())) for name in names.split()] == [type(make()) for make in MAKERS.values()][:13]
+    assert [type(make_slicer(name.upper())) for name in names.split()] == [type(make()) for make in MAKERS.values()][
+        :13
+    ]
 
 
 @every_slicer
@@ -98,10 +107,15 @@ def test_trains_every_module_with_no_rate(make, kind):
     if kind == "flow":
         module, data = ParticleFlow(x, y, **settings), None
     elif kind == "translator":
-        module, data = ResidualTranslator(6, [16], **settings), CloudsDataModule(x, y, batch_size=64, steps_per_epoch=60)
+        module, data = (
+            ResidualTranslator(6, [16], **settings),
+            CloudsDataModule(x, y, batch_size=64, steps_per_epoch=60),
+        )
     else:
         module, data = SWGenerator(6, [16], **settings), CloudsDataModule(None, y, batch_size=64, steps_per_epoch=60)
-    trainer(max_steps=60, callbacks=[ESSFCallback()], limit_val_batches=int(kind != "flow")).fit(module, datamodule=data)
+    trainer(max_steps=60, callbacks=[ESSFCallback()], limit_val_batches=int(kind != "flow")).fit(
+        module, datamodule=data
+    )
     result = module.particles if kind == "flow" else module.predict(x) if kind == "translator" else module.sample(140)
     baseline = y.mean(0, keepdim=True) if kind == "generator" else x
     assert module.back_offs == 0

@@ -163,7 +163,9 @@ def test_the_span_keeps_faint_directions_and_drops_rounding():
 @pytest.mark.parametrize(("d", "gain"), [(2, 20), (3, 20), (6, 1.5)])
 def test_qmc_is_unbiased_with_less_variance(d, gain):
     x, y = clouds(d=d)
-    random, even = (torch.stack([sliced_wasserstein(x, y, slicer=s, num_slices=64) for _ in range(300)]) for s in ("sw", "qmc"))
+    random, even = (
+        torch.stack([sliced_wasserstein(x, y, slicer=s, num_slices=64) for _ in range(300)]) for s in ("sw", "qmc")
+    )
     assert gain * even.var() < random.var()
     assert (even.mean() - random.mean()).abs() < 5 * random.std() / math.sqrt(300)
 

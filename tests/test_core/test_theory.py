@@ -29,7 +29,9 @@ def test_essf_of_a_line_is_the_mean_cosine():
 def test_the_loss_and_the_empirical_factor_follow_the_law(p):
     x, y = clouds(d=3)
     basis = torch.linalg.qr(torch.randn(30, 3, dtype=torch.float64)).Q
-    ambient, inside = (sliced_wasserstein(x @ u, y @ u, p=p, num_slices=40_000) for u in (basis.T, torch.eye(3).double()))
+    ambient, inside = (
+        sliced_wasserstein(x @ u, y @ u, p=p, num_slices=40_000) for u in (basis.T, torch.eye(3).double())
+    )
     assert (ambient / inside).item() == pytest.approx(essf(30, 3, p), rel=0.05)
     assert empirical_essf(unit_directions(40_000, 30), 3 * basis, p) == pytest.approx(essf(30, 3, p), rel=0.03)
 
@@ -37,7 +39,9 @@ def test_the_loss_and_the_empirical_factor_follow_the_law(p):
 def test_the_off_subspace_bounds_hold():
     x, y = (cloud * torch.tensor([1.0] * 2 + [0.3] * 8) for cloud in clouds(200, 200, 10))
     basis = torch.eye(10, 2).double()
-    low, high = off_subspace_bounds(x, y, basis, sliced_wasserstein(x, y, slicer=SubspaceSlicer(basis), num_slices=5000))
+    low, high = off_subspace_bounds(
+        x, y, basis, sliced_wasserstein(x, y, slicer=SubspaceSlicer(basis), num_slices=5000)
+    )
     assert low < sliced_wasserstein(x, y, num_slices=5000) < high
     flat = [cloud @ basis @ basis.T for cloud in (x, y)]
     assert off_subspace_bounds(*flat, basis, 1.0) == pytest.approx((0.2, 0.2))

@@ -1,0 +1,51 @@
+"""The built package, outside the checkout."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import ROOT
+
+PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
+OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation"]
+
+
+def installed(source):
+    subprocess.run([*PIP, "install", *OFFLINE, "--target", "site", source], check=True)
+    assert {path.name.split("-")[0] for path in Path("site").iterdir()} == {"bin", "sw_lightning"}
+    return os.environ | {"PYTHONPATH": os.pathsep.join([str(Path.cwd()), str(Path("site").resolve())])}
+
+
+def test_a_wheel_runs_on_two_devices_beside_a_projects_own_packages():
+    shutil.copytree(
+        ROOT, "copy", ignore=shutil.ignore_patterns(".*", "__pycache__", "build", "runs", "*.egg-info", "data")
+    )
+    subprocess.run([*PIP, "wheel", *OFFLINE, "./copy"], check=True)
+    environment = installed(next(Path().glob("*.whl")))
+    for package in ("callbacks", "datamodules"):
+        Path(package).mkdir()
+        Path(package, "__init__.py").write_text("raise RuntimeError('this belongs to the user')")
+    np.save("a.npy", np.random.default_rng(0).normal(size=(100, 3)))
+    flags = ["--source", "a.npy", "--target", "a.npy", "--steps", "5", "--devices", "2", "--accelerator", "cpu"]
+    done = subprocess.run(
+        ["site/bin/sw-lightning", "translate", *flags], env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0 and "2 CPU processes" in done.stdout, done.stderr
+    assert "warn" not in done.stderr.lower() and "site-packages" not in done.stderr, done.stderr
+    assert json.loads(Path("runs/translate/1/summary.json").read_text())["steps"] == 5
+
+
+def test_from_a_git_url_the_help_imports_nothing_heavy():
+    if not (ROOT / ".git").exists():
+        pytest.skip("this is not a git checkout")
+    environment = installed(f"git+{ROOT.as_uri()}") | {"PYTHONPROFILEIMPORTTIME": "1"}
+    done = subprocess.run(
+        ["site/bin/sw-lightning", "--help"], env=environment, capture_output=True, text=True, check=True
+    )
+    assert "dataset-flow" in done.stdout and "sw_lightning" in done.stderr
+    assert not {"torch", "numpy"} & {line.split("|")[-1].strip() for line in done.stderr.splitlines()}

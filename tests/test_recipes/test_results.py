@@ -1,0 +1,200 @@
+"""Each recipe, from its inputs to the files that it writes."""
+
+import csv
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from support import pot_w2, recipe, refusal
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from sw_lightning import ResidualTranslator, SWGenerator
+from sw_lightning.datamodules import CloudsDataModule, ToyFlowDataModule, open_labelled, three_rings
+from sw_lightning.recipes import lr_sweep
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+def gap_closed(summary):
+    return (summary["sw2_start"] - summary["sw2"]) / (summary["sw2_start"] - summary["sw2_floor"])
+
+
+def test_the_demo_says_what_it_is(capsys, messages):
+    summary = recipe("translate", "--steps", 20, "--hidden", 16)
+    assert summary["demo_data"] and "not FFHQ" in summary["data"] and "not FFHQ" in capsys.readouterr().out
+    assert {"settings", "effective_dim", "lr", "w2", "w2_start", "w2_floor", "sw2_floor"} < set(summary)
+    tags = EventAccumulator("out/tensorboard").Reload().Tags()
+    assert {"loss", "w2", "w2_start", "sw2_floor", "bures", "essf/k", "essf/effective_lr"} < set(tags["scalars"])
+    assert {"samples/clouds", "essf/spectrum"} == set(tags["images"])
+
+
+def test_faces_close_nine_tenths_of_the_gap(real_data):
+    assert (
+        gap_closed(recipe("translate", "--data", real_data / "face_latents", "--task", "a2c", "--eval-every", 1000))
+        > 0.9
+    )
+
+
+def test_images_to_latents_to_translated_and_generated_images():
+    assert recipe("encode", "--dim", 20, out="codes")["variance_kept"] > 0.85
+    files = ("codes/classes/0.npy", "codes/classes/1.npy")
+    flags = ("--steps", 200, "--hidden", 64, "--batch-size", 64, "--eval-every", 200)
+    summary = recipe("translate", "--source", files[0], "--target", files[1], "--decoder", "codes/decoder.npz", *flags)
+    data, translated = CloudsDataModule(*files), np.load("out/translated.npy")
+    data.setup()
+    assert summary["w2"] == pytest.approx(pot_w2(translated, data.target.held_out)) and gap_closed(summary) > 0.8
+    saved = ResidualTranslator.load_from_checkpoint("out/checkpoints/last.ckpt", "cpu", weights_only=True)
+    assert np.array_equal(saved.predict(data.source.held_out), translated)
+    assert np.asarray(Image.open("out/images.png")).std() > 30
+
+    assert gap_closed(recipe("generate", "--data", "codes", "--samples", 7, *flags, out="made")) > 0.8
+    saved = SWGenerator.load_from_checkpoint("made/checkpoints/last.ckpt", "cpu", weights_only=True)
+    assert np.array_equal(saved.sample(7, torch.Generator().manual_seed(0)), np.load("made/samples.npy"))
+    assert Path("made/images.png").exists()
+
+
+def test_an_own_decoder_and_an_own_slicer_by_name(monkeypatch):
+    from sw_lightning.slicers import _registry
+
+    monkeypatch.setattr(_registry, "_registered", dict(_registry._registered))
+    Path("my_parts.py").write_text(
+        "import torch, sw_lightning\n"
+        "def decode(latents): return torch.zeros(len(latents), 3, 300, 300)\n"
+        "class FirstAxis(sw_lightning.Slicer):\n"
+        "    def directions(self, clouds, num_slices): return torch.eye(1, clouds.dim)\n"
+    )
+    np.save("a.npy", np.random.default_rng(0).normal(size=(100, 2)))
+    recipe("generate", "--target", "a.npy", "--steps", 2, "--decoder", "my_parts:decode", "--decoder-range", -1, 1)
+    assert Image.open("out/images.png").getpixel((5, 5)) == (128, 128, 128)
+    recipe("flow", "--slicer", "my_parts:FirstAxis", "--steps", 5, out="flow")
+    moved = np.load("flow/particles.npy") - ToyFlowDataModule().source.numpy()
+    assert moved[:, 0].any() and not moved[:, 1].any()
+
+
+def test_a_given_rate_is_a_base_rate_unless_essf_is_off():
+    flags = ("--dim", 20, "--slicer", "SW", "--steps", 3)
+    based = recipe("flow", *flags, "--lr", 2, out="a")
+    recipe("flow", *flags, "--lr", 2 * 20 / based["effective_dim"], "--no-essf", out="b")
+    np.testing.assert_allclose(np.load("a/particles.npy"), np.load("b/particles.npy"), atol=1e-5)
+
+
+def test_the_flow_slices_inside_a_small_span():
+    summary = recipe("flow", "--shape", "8-gaussians", "--dim", 50)
+    assert summary["slicer"] == "subspace" and summary["converged"]
+    assert pot_w2(np.load("out/particles.npy"), ToyFlowDataModule("8-gaussians", 50).target) < 1e-4
+    assert Image.open("out/flow.gif").n_frames > 10
+    assert np.loadtxt("out/curve.csv", delimiter=",", skiprows=1)[[0, -1], 1].tolist() == [
+        summary["w2_start"],
+        summary["w2"],
+    ]
+
+
+def test_digits_flow_into_digits():
+    assert recipe("flow", "--images", "digits", "--source-class", 0, "--target-class", 1, "--points", 15)["w2"] < 1e-3
+
+
+def test_colour_transfer_takes_the_targets_colours_and_keeps_alpha():
+    rng = np.random.default_rng(0)
+    source, target = (
+        rng.integers(60, 120, (60, 80, 4), np.uint8),
+        rng.integers((150, 0, 50), (250, 60, 90), (30, 30, 3), np.uint8),
+    )
+    Image.fromarray(source).save("a b.png")
+    Image.fromarray(target).save("é.png")
+    recipe("color", "--source", "a b.png", "--target", "é.png", "--colors", 200)
+    result = np.asarray(Image.open("out/result.png"))
+    assert np.array_equal(result[..., 3], source[..., 3])
+    assert result[..., :3].mean((0, 1)) == pytest.approx(target.mean((0, 1)), abs=3)
+    recipe("color", "--resume", "--strength", 0)
+    assert np.array_equal(Image.open("out/result.png"), source)
+
+
+def test_distances_keep_names_as_text():
+    points, labels = open_labelled("digits").train
+    names = ["=1+1.npz", "$x^$.npz", "same.npz"]
+    for name, rows in zip(names, (points[:300], 1 - points[:300], points[:300]), strict=True):
+        np.savez(name, images=rows, labels=labels[:300])
+    summary = recipe("distance", *names, "--method", "SWBG", "--projection", "conv")
+    assert summary["distances"][0][2] == 0 < 10 * summary["errors"][0][1] < summary["distances"][1][0]
+    with Path("out/distances.csv").open() as file:
+        assert next(csv.reader(file)) == ["", "'=1+1.npz", *names[1:]]
+    assert recipe("distance", out="default")["sets"][0] == "digits"
+
+
+def test_the_ring_flow_is_labelled_one_to_one():
+    summary = recipe("dataset-flow", "--steps", 300, "--networks", 0)
+    flowed, target = np.load("out/flowed.npz"), three_rings()[1]
+    assert summary["wow"] < 1e-3
+    assert all(
+        pot_w2(flowed["points"][flowed["labels"] == c], target.points[target.labels == c]) < 1e-3 for c in range(3)
+    )
+
+
+def test_flowed_images_teach_a_classifier():
+    points, labels = open_labelled("digits").train
+    np.savez("mirrored.npz", images=points.flip(3), labels=np.array(list("abcdefghij"))[labels])
+    flags = ("--per-class", 20, "--shots", 2, "--steps", 100, "--networks", 1)
+    accuracy = recipe("dataset-flow", "--source", "digits", "--target", "mirrored.npz", *flags)["accuracy"]
+    assert accuracy["with_flowed"][0] > 0.55 and len(accuracy["shots_only_equal_updates"]) == 1
+    assert open_labelled("out/flowed.npz").classes == list("abcdefghij")
+
+
+def test_a_sweep_records_divergence_and_resumes_without_redoing_cells(monkeypatch):
+    run_cell, ran = lr_sweep._run_cell, []
+
+    def interrupted_once(options, *rest):
+        ran.append((options.slicer, options.lr))
+        if len(ran) == 3:
+            raise KeyboardInterrupt
+        return run_cell(options, *rest)
+
+    monkeypatch.setattr(lr_sweep, "_run_cell", interrupted_once)
+    with pytest.raises(SystemExit):
+        recipe("sweep", "--slicers", "sw", "QMC", "--rates", 10, 1e5, "--steps", 60)
+    summary = recipe("sweep", "--resume")
+    assert len(ran) == 7 and ran[2] == ran[3] and (summary["cells"], summary["diverged"]) == (6, 2)
+    assert [(row["slicer"], row["rate"]) for row in summary["best"]] == [
+        (s, r) for s in ("sw", "qmc") for r in ("10.0", "auto")
+    ]
+    assert summary["best"][1]["w2"] < summary["best"][0]["w2"] and Path("out/basins.png").exists()
+
+
+def test_a_sweep_of_a_network():
+    np.save("a.npy", np.random.default_rng(0).normal(size=(200, 3)))
+    flags = ("--task", "generate", "--target", "a.npy", "--hidden", 16, "--steps", 60, "--seeds", 0, 1)
+    slow, auto = recipe("sweep", *flags, "--rates", 1e-6)["best"]
+    assert auto["sw2"] < 0.6 * slow["sw2"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["translate", "--data", "nowhere"], "nowhere does not exist"),
+        (["translate", "--source", "page.npy", "--target", "a.npy"], "page.npy: it is a web page"),
+        (["translate", "--source", "a.npy"], "target is missing"),
+        (["translate", "--task", "x2y"], "unknown task 'x2y'"),
+        (["generate", "--target", "a.npy", "--slicer", "best"], "unknown slicer 'best'"),
+        (["generate", "--target", "a.npy", "--lr", "fast"], "'auto' or a number"),
+        (["generate", "--target", "a.npy", "--decoder", "absent:decode"], "cannot import absent:decode"),
+        (["generate", "--target", "a.npy", "--devices", 4, "--batch-size", 6], "at least 8"),
+        (["flow", "--steps", 0], "--steps"),
+        (["flow", "--source", "a.npy", "--target", "a.npy", "--source-weights", "a.npy"], "one weight per point"),
+        (["color", "--source", "a.npy", "--target", "a.npy"], "not a picture"),
+        (["color", "--strength", 2], "from 0 to 1"),
+        (["distance", "digits"], "at least two"),
+        (["distance", "big.npz", "big.npz", "--method", "otdd"], "past the limit"),
+        (["dataset-flow", "--source", "big.npz", "--target", "big.npz", "--method", "otdd"], "past the limit"),
+        (["dataset-flow", "--source", "digits", "--target", "big.npz"], "same number of features"),
+        (["dataset-flow", "--projection", "conv"], "needs images"),
+        (["sweep", "--slicers", "sw", "typo"], "unknown slicer 'typo'"),
+        (["encode", "--data", "big.npz"], "grey or RGB images"),
+    ],
+)
+def test_bad_input_gets_one_line_and_writes_nothing(arguments, message, capsys):
+    np.save("a.npy", np.random.default_rng(0).normal(size=(30, 3)))
+    np.savez("big.npz", points=np.zeros((100_000, 2)), labels=np.arange(100_000) % 2)
+    Path("page.npy").write_text("<html></html>")
+    assert message in refusal(capsys, *arguments)
+    assert not Path("out").exists()
