@@ -21,7 +21,7 @@ from sw_lightning.slicers import SubspaceSlicer, span_basis
 from sw_lightning.transport import exact_wasserstein
 
 SEEDS = (0, 1, 2)
-TASKS = {
+TASKS: dict[str, list[tuple]] = {
     "toys": list(product(("swiss-roll", "8-gaussians", "knot"), (2, 50, 100))),
     "images": [("mnist", 0, 1), ("cifar10/train_10k.npz", None, None)],
     "colours": [
@@ -41,9 +41,9 @@ def run(folder: Path, kind: str, task: tuple, seed: int) -> tuple[float, int]:
         return match_classes(rings.particles.detach(), source.labels, *target).wow ** 2, steps
     data: FlowDataModule
     if kind == "toys":
-        data = ToyFlowDataModule(*task, seed=seed)
+        data = ToyFlowDataModule(task[0], task[1], seed=seed)
     elif kind == "images":
-        data = ImageFlowDataModule(open_labelled(folder / task[0]), *task[1:], seed=seed)
+        data = ImageFlowDataModule(open_labelled(folder / task[0]), task[1], task[2], seed=seed)
     else:
         data = ColorCloudDataModule(*(folder / "photos" / name for name in task), equal_weights=True, seed=seed)
     slicer = SubspaceSlicer(span_basis(data.source, data.target)) if kind == "images" else "sw"

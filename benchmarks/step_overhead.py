@@ -54,6 +54,7 @@ class Turns(Callback):
 
     def __init__(self, essf: TimedESSF, steps_per_turn: int) -> None:
         self.essf, self.steps_per_turn = essf, steps_per_turn
+        self.resumed = self.callback_seconds = 0.0
         self.whole: list[float] = []
         self.bare: list[float] = []
 

@@ -44,7 +44,7 @@ class FFHQLatentsDataModule(CloudsDataModule):
     Args:
         data_dir: The folder, which must exist unless ``download`` is set. None uses the files downloaded before, or
             else synthetic demo latents, and says so.
-        task: "m2f", "f2m", "a2c" or "c2a" for ``(source, target)`` batches, or "generate" for ``(target,)`` of all rows.
+        task: "m2f", "f2m", "a2c" or "c2a" for ``(source, target)`` batches, or "generate" for ``(target,)``.
         download: Fetch the missing files.
         mirror: A URL under which the three files lie, in place of their authors' Google Drive.
         source: The user's own array or file, in place of the folder. See ``CloudsDataModule``, for the rest too.

@@ -33,6 +33,8 @@ class FlowDataModule(LightningDataModule):
         row_shape: The shape that a source row was given in.
     """
 
+    name: str
+
     def __init__(
         self, source: Points, target: Points, source_weights: Points | None = None, target_weights: Points | None = None
     ) -> None:

@@ -49,7 +49,7 @@ class ImageFolderDataModule(LabelledDataModule):
         if len({picture.size for picture in pictures}) > 1:
             _log.warning(f"{self._folder}: the pictures differ in size, and are resized to {_FALLBACK_SIDE} pixels.")
             pictures = [ImageOps.fit(picture, (_FALLBACK_SIDE, _FALLBACK_SIDE)) for picture in pictures]
-        images = torch.from_numpy(np.stack(pictures)).permute(0, 3, 1, 2)
+        images = torch.from_numpy(np.array(pictures)).permute(0, 3, 1, 2)
         labels = np.array([path.parts[0].lower() if len(path.parts) > 1 else "unlabelled" for path in files])
         return Labelled(images[:, :1] if (images == images[:, :1]).all() else images, labels), None
 

@@ -95,7 +95,7 @@ class LabelledDataModule(LightningDataModule):
         self.setup()
         points, labels = getattr(self, split)
         rows = _WholeBatches(points, torch.from_numpy(np.searchsorted(self.classes, labels)))
-        return DataLoader(rows, self.batch_size, shuffle=split == "train", collate_fn=tuple)  # type: ignore[arg-type]
+        return DataLoader(rows, self.batch_size, shuffle=split == "train", collate_fn=tuple)
 
     def train_dataloader(self) -> DataLoader[Any]:
         return self._loader("train")

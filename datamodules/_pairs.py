@@ -47,6 +47,7 @@ class CloudsDataModule(LightningDataModule):
         target: The same for the target.
     """
 
+    name: str
     source: Split | None
     target: Split
 

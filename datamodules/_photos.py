@@ -39,7 +39,7 @@ class Photo(NamedTuple):
 
 
 def read_photo(name: FileName) -> Photo:
-    """Read any picture that Pillow can, with its EXIF rotation and colour profile applied. Of several frames, the first.
+    """Read a picture, with its EXIF rotation and colour profile applied. Of several frames, the first.
 
     Raises:
         ValueError: With one line that names the file, if it is no picture, is damaged or is past ``MAX_PIXELS``.

@@ -82,8 +82,9 @@ def _cells(text: str) -> tuple[pd.DataFrame, str]:
     tail = lines[-min(20, (len(lines) + 1) // 2) :]
     # Commas come late, as they may be decimal marks.
     separator = next((s for s in "\t;|, " if all(len(row) > 1 for row in csv.reader(tail, delimiter=s))), ",")
-    rows = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-    cells = pd.DataFrame(list(rows), dtype=object).fillna("").astype(str).apply(lambda column: column.str.strip())
+    rows = list(csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True))
+    width = max(map(len, rows))
+    cells = pd.DataFrame([[cell.strip() for cell in row] + [""] * (width - len(row)) for row in rows], dtype=str)
     cells.index += 1
     cells = cells[(cells != "").any(axis=1)]
     if cells.empty:

@@ -46,7 +46,7 @@ def curve_figure(curve: Sequence[Mapping[str, float]]) -> "Figure":
 def save_animation(
     run: Run, frames: Frames, target: Tensor, row_shape: Sequence[int], classes: Tensor | None = None
 ) -> None:
-    """Write ``flow.gif``, and ``flow.png`` with its first, middle and last frames. ``classes`` colours a frame's rows."""
+    """Write ``flow.gif``, and ``flow.png`` with its first, middle and last frames. ``classes`` colours the rows."""
     if looks_like_images(row_shape):
         pictures = _image_frames(frames, target, row_shape, classes)
     else:

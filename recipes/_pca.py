@@ -1,7 +1,8 @@
 """Principal components as an encoder and decoder of images."""
 
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -11,7 +12,8 @@ from sw_lightning.datamodules._arrays import naming, read_arrays
 DECODER_FILE = "decoder.npz"
 
 
-class PCADecoder(NamedTuple):
+@dataclass(frozen=True)
+class PCADecoder:
     """The mean image, and orthonormal components of shape (dim, pixels)."""
 
     mean: Tensor

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 class Cell(NamedTuple):
-    """One run. ``rate`` is as given, ``lr`` the base rate that it came to, and a diverged run has infinite distances."""
+    """One run. ``rate`` is as given, ``lr`` the base rate that it came to, and divergence is infinite distance."""
 
     slicer: str
     rate: str

@@ -1,5 +1,7 @@
 """The Trainer of the recipes: devices, a progress bar, logs and checkpoints."""
 
+import os
+import re
 import signal
 import sys
 from collections.abc import Sequence
@@ -23,6 +25,8 @@ from sw_lightning.recipes._options import Options
 from sw_lightning.recipes._run import CHECKPOINT, TENSORBOARD, Run
 
 _LOG_EVERY = 10
+_STOPPED = "Stopped. Add --resume to go on from the last checkpoint."
+_LOST_RANK = re.compile("Connection (closed|reset) by peer|Broken pipe|remote process exited")
 
 
 def chosen_device(options: Options) -> str:
@@ -57,7 +61,7 @@ def bare_trainer(options: Options, callbacks: Sequence[Callback], **settings: An
         max_steps=options.steps,
         max_epochs=-1,
         limit_val_batches=0,
-        callbacks=list(callbacks),
+        callbacks=[*callbacks, _PromptTermination()],
         enable_progress_bar=False,
         enable_model_summary=False,
         **{"logger": False, "enable_checkpointing": False, "log_every_n_steps": _LOG_EVERY, **settings},
@@ -71,11 +75,32 @@ def fit(
         trainer.fit(module, datamodule=data, ckpt_path=checkpoint, weights_only=True)
     except SIGTERMException:
         raise SystemExit(128 + signal.SIGTERM) from None
+    except RuntimeError as error:
+        if _LOST_RANK.search(str(error)):
+            raise OSError("another process of this job has stopped; any message of its own is above") from error
+        raise
     except (ValueError, OSError):
         # The other ranks would wait, and then bury this message under their lost connections.
-        if trainer.strategy.launcher is not None and is_first_rank():
-            trainer.strategy.launcher.kill(signal.SIGKILL)
+        _kill_other_ranks(trainer)
         raise
+
+
+def _kill_other_ranks(trainer: Trainer) -> None:
+    if trainer.strategy.launcher is not None and is_first_rank():
+        trainer.strategy.launcher.kill(signal.SIGKILL)
+
+
+class _PromptTermination(Callback):
+    """On SIGTERM, Lightning starts a broadcast that can cross the loss's collectives and hang. So ranks just exit."""
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        def stop(*_: Any) -> None:
+            _kill_other_ranks(trainer)
+            say(_STOPPED)
+            os._exit(128 + signal.SIGTERM)
+
+        if trainer.world_size > 1:
+            signal.signal(signal.SIGTERM, stop if trainer.is_global_zero else signal.SIG_DFL)
 
 
 def train(
@@ -172,4 +197,4 @@ class _Progress(Callback):
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self.on_train_end()
         if isinstance(exception, KeyboardInterrupt | SIGTERMException):
-            say("Stopped. Add --resume to go on from the last checkpoint.")
+            say(_STOPPED)

@@ -49,9 +49,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     shown = torch.cat([images[:_SHOWN], decoder(latents[:_SHOWN])])
     run.save_image("reconstructions.png", image_grid(shown, len(shown) // 2))
     kept = (latents.var(0).sum() / images.var(0).sum()).item()
-    say(
-        f"{len(images):,} images became latents of {latents.shape[1]} dimensions, which keep {kept:.1%} of the variance."
-    )
+    say(f"{len(images):,} images became latents of {latents.shape[1]} dimensions, with {kept:.1%} of the variance.")
     run.finish(data.name, {"dim": latents.shape[1], "variance_kept": kept, "class_files": files})
 
 

@@ -22,6 +22,13 @@ class Repeated:
     def __iter__(self) -> Iterator[Any]:
         return (self._batch for _ in range(self._length))
 
+    def state_dict(self) -> dict[str, Any]:
+        """There is no position to keep, but without these two methods Lightning warns when it resumes mid-epoch."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
+
 
 def flow_target_loader(target: Tensor, weights: Tensor | None) -> Repeated:
     """This rank's share of a flow's target, as ``(target,)`` or ``(target, weights)``."""

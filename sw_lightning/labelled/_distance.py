@@ -86,14 +86,20 @@ def dataset_distance_matrix(
     return _matrix(labelled, method, Slicing(num_slices, projection, reduced_dim, moment_rates), generator, max_samples)
 
 
+def check_feasible(sets: Sequence[LabelledSet], method: str, slicing: Slicing) -> None:
+    if method in SLICED_METHODS:
+        slicing.check_shapes(sets)
+    else:
+        for pair in combinations(sets, 2):
+            check_otdd_size(*pair)
+
+
 def squared_samples(
     sets: Sequence[LabelledSet], method: str, slicing: Slicing, generator: torch.Generator | None
 ) -> Tensor:
     """For each pair of sets, a row whose mean is the squared distance."""
     if method in SLICED_METHODS:
         return slicing.costs(method, sets, generator)
-    for pair in combinations(sets, 2):
-        check_otdd_size(*pair)
     return torch.stack([squared_otdd(*pair, method == "otdd-gaussian") for pair in combinations(sets, 2)])[:, None]
 
 
@@ -105,6 +111,7 @@ def _matrix(
         check_count("max_samples", max_samples)
         seed = Draws(generator, torch.float32, torch.device("cpu")).seed()
         sets = [_sampled(one, max_samples, seed) for one in sets]
+    check_feasible(sets, method, slicing)
     costs = squared_samples(sets, method, slicing, generator)
     distances = safe_power(costs.mean(1), 0.5)
     spread = costs.detach().std(1, correction=0) / (costs.shape[1] - (method in SLICED_METHODS)) ** 0.5

@@ -14,7 +14,7 @@ _MOST_CLASS_PAIRS = 250_000
 
 
 def check_otdd_size(first: LabelledSet, second: LabelledSet) -> None:
-    check_exact_size(len(first.points), len(second.points), "give max_samples, or use method='swb1dg'")
+    check_exact_size(len(first.points), len(second.points), "use a sample of each set, or the method 'swb1dg'")
     if len(first.sizes) * len(second.sizes) > _MOST_CLASS_PAIRS:
         raise ValueError(
             f"{len(first.sizes):,} by {len(second.sizes):,} classes are past OTDD's limit of {_MOST_CLASS_PAIRS:,} "
@@ -23,7 +23,6 @@ def check_otdd_size(first: LabelledSet, second: LabelledSet) -> None:
 
 
 def squared_otdd(first: LabelledSet, second: LabelledSet, gaussian: bool) -> Tensor:
-    check_otdd_size(first, second)
     x, y = first.points[first.order], second.points[second.order]
     costs = squared_distances(x, y)
     label_costs = (_gaussian_costs if gaussian else _exact_costs)(x.split(first.sizes), y.split(second.sizes), costs)

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn.grad import conv2d_input
 
 from sw_lightning._random import Draws
 
@@ -29,7 +30,7 @@ def convolutional_directions(draws: Draws, count: int, row_shape: tuple[int, ...
     for depth, (size, shape, stride) in reversed(list(enumerate(layers))):
         inputs = 1 if depth else channels
         kernels = draws.sphere(count, inputs * shape[0] * shape[1]).view(count, inputs, *shape)
-        form = torch.nn.grad.conv2d_input((1, count * inputs, *size), kernels, form, stride, groups=count)
+        form = conv2d_input((1, count * inputs, *size), kernels, form, stride, groups=count)
     form = form.reshape(count, channels, height, width)
     return (form.permute(0, 2, 3, 1) if channels_last else form).flatten(1)
 

@@ -64,7 +64,7 @@ class Slicing:
             term = self._term(method, sets)
             for start in range(0, self.num_slices, _BLOCK):
                 count = min(_BLOCK, self.num_slices - start)
-                block = [self._directions(draws, count, sets), *term.draw(draws, count)]
+                block = [self._directions(draws, count, sets[0]), *term.draw(draws, count)]
                 for chunk in zip(*(part.split(max(8, _CHUNK_VALUES // rows)) for part in block), strict=True):
                     costs.append(checkpoint(costs_of, *chunk, use_reentrant=False) if recompute else costs_of(*chunk))
         return torch.cat(costs, dim=1)
@@ -74,13 +74,15 @@ class Slicing:
             return Moments(sets, self.moment_rates, 5.0 if self.projection == "conv" else None)
         return GaussianBusemann(sets, self.reduced_dim) if method == "swbg" else LineBusemann(sets)
 
-    def _directions(self, draws: Draws, count: int, sets: Sequence[LabelledSet]) -> Tensor:
+    def _directions(self, draws: Draws, count: int, like: LabelledSet) -> Tensor:
         if self.projection == "linear":
-            return draws.sphere(count, sets[0].points.shape[1])
+            return draws.sphere(count, like.points.shape[1])
+        return convolutional_directions(draws, count, like.row_shape)
+
+    def check_shapes(self, sets: Sequence[LabelledSet]) -> None:
         shapes = sorted({one.row_shape for one in sets})
-        if len(shapes) > 1 or len(shapes[0]) not in (2, 3):
+        if self.projection == "conv" and (len(shapes) > 1 or len(shapes[0]) not in (2, 3)):
             raise ValueError(
                 f"projection='conv' needs images of one shape, (H, W), (C, H, W) or (H, W, C), got rows of {shapes}; "
                 "reshape them, or use projection='linear'"
             )
-        return convolutional_directions(draws, count, shapes[0])

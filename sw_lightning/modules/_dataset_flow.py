@@ -11,7 +11,7 @@ from sw_lightning._checks import check_rate, choose
 from sw_lightning._loaders import FLOW_BATCHES_PER_EPOCH, Repeated
 from sw_lightning._random import derived_generator
 from sw_lightning.labelled import METHODS, match_classes
-from sw_lightning.labelled._distance import squared_samples
+from sw_lightning.labelled._distance import check_feasible, squared_samples
 from sw_lightning.labelled._sets import LabelledSet, comparable
 from sw_lightning.labelled._sliced import SLICED_METHODS, Slicing
 from sw_lightning.modules._base import GuardedModule
@@ -73,11 +73,13 @@ class DatasetFlow(GuardedModule):
         if callable(distance):
             self._own_objects.append("distance")
         self._options: dict[str, Any] = {"moment_rates": _FLOW_MOMENT_RATES, **(distance_options or {})}
-        self._num_slices = Slicing(num_slices, **self._options).num_slices
+        self._num_slices, slicing = num_slices, Slicing(num_slices, **self._options)
         self._source = LabelledSet(source, source_labels, ("source", "source_labels"))
         self._target = None if target is None else LabelledSet(target, target_labels, ("target", "target_labels"))
         if self._target is not None:
-            comparable([self._source, self._target])
+            sets = comparable([self._source, self._target])
+            if isinstance(self._distance, str):
+                check_feasible(sets, self._distance, slicing)
         start = self._source.points.detach().cpu().reshape(-1, *self._source.row_shape)
         self.particles = nn.Parameter(start.clone())
         self._progress["effective_lr"] = None

@@ -37,7 +37,7 @@ def paper_network(widths: Sequence[int]) -> nn.Sequential:
     layers: list[nn.Module] = []
     for before, after in pairwise(widths[:-1]):
         layers += [nn.Linear(before, after), nn.BatchNorm1d(after), nn.LeakyReLU(0.2)]
-    last = nn.Linear(*widths[-2:])
+    last = nn.Linear(widths[-2], widths[-1])
     nn.init.zeros_(last.weight)
     nn.init.zeros_(last.bias)
     return nn.Sequential(*layers, last)
@@ -122,7 +122,7 @@ class NetworkModule(SlicedModule):
         if not self._guard.started:
             self._guard.start(squared.item(), self._progress["spread"], untouched)
         self._guard.record(squared)
-        if (self.global_step + 1) % max(1, self.trainer.log_every_n_steps) == 0:
+        if (self.global_step + 1) % max(1, self.trainer.log_every_n_steps) == 0:  # type: ignore[attr-defined]
             self.log("loss", loss, batch_size=1)
         return squared / self.unit**2 if self._is_auto else loss / self.unit**self._degree
 

@@ -70,7 +70,7 @@ def empirical_essf(directions: Tensor, basis: Tensor, p: float = 2) -> float:
 
 
 def measured_scaling(spectrum: Spectrum, k: float, directions: Tensor, weights: Tensor | None, p: float) -> float:
-    """``empirical_essf`` with no basis: ``|U' theta|^2`` is read as the variance along theta over the mean of k axes."""
+    """``empirical_essf`` with no basis: ``|U' theta|^2`` is the variance along theta over the mean of k axes."""
     if directions.shape[1] != spectrum.dim or not 0 < spectrum.trace < math.inf:
         return math.nan
     inside = (spectrum.variance_along(directions) * (k / spectrum.trace)) ** (p / 2)

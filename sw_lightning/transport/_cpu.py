@@ -23,11 +23,10 @@ _LONGEST_FOR_SHORT_KEYS = 2**13
 def solve_in_place(a: Tensor, b: Tensor, matching: Matching, a_gradient: bool, b_gradient: bool) -> Tensor:
     """Return each row's W_p^p. Contiguous ``a`` and ``b`` are overwritten, with their gradients where asked."""
     left, right = a.numpy(), b.numpy()
-    costs = np.empty(len(left), left.dtype)
     rows = max(1, _BLOCK_VALUES // max(left.shape[1], right.shape[1]))
     if rows >= len(left):
-        costs[:] = _solve_block(left, right, matching, a_gradient, b_gradient)
-        return torch.from_numpy(costs)
+        return torch.from_numpy(_solve_block(left, right, matching, a_gradient, b_gradient))
+    costs = np.empty(len(left), left.dtype)
 
     def work(starts: Iterator[int]) -> None:
         for start in starts:

@@ -34,7 +34,7 @@ def match_one_to_one(
 ) -> np.ndarray:
     """Pair rows rank by rank, and return the costs. A row with an order becomes the cost's gradient."""
     count = a.shape[1]
-    costs = np.empty(a.shape[0])
+    costs = np.empty(a.shape[0], a.dtype)
     partners = np.empty(count, a.dtype)
     for row in range(a.shape[0]):
         left, right = a[row], b[row]
@@ -84,7 +84,7 @@ def match_by_mass(
 ) -> np.ndarray:
     """Walk rows by cumulative weight, and return the costs. A row with an order becomes the cost's gradient."""
     n, m = a.shape[1], b.shape[1]
-    costs = np.empty(a.shape[0])
+    costs = np.empty(a.shape[0], a.dtype)
     left, right = np.empty((3, n)), np.empty((3, m))
     one, stays = np.uint64(1), np.array([1.0, 0.0])
     for row in range(a.shape[0]):

@@ -35,7 +35,7 @@ def sort_rows(bits: np.ndarray) -> None:
 
 @compiled
 def order_rows(values: np.ndarray, bits: np.ndarray, order: np.ndarray) -> None:
-    """Fill ``order``, whose dtype is that of the keys, with each row's stable order. ``bits`` is a view of ``values``."""
+    """Fill ``order``, whose dtype is that of the keys, with each row's stable order. ``bits`` views ``values``."""
     count, key_type, index_bits = values.shape[1], order.dtype.type, 0
     while 1 << index_bits < count:
         index_bits += 1

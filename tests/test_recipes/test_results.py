@@ -84,7 +84,8 @@ def test_the_flow_slices_inside_a_small_span():
     summary = recipe("flow", "--shape", "8-gaussians", "--dim", 50)
     assert summary["slicer"] == "subspace" and summary["converged"]
     assert pot_w2(np.load("out/particles.npy"), ToyFlowDataModule("8-gaussians", 50).target) < 1e-4
-    assert Image.open("out/flow.gif").n_frames > 10
+    with Image.open("out/flow.gif") as animation:
+        assert animation.n_frames > 10
     assert np.loadtxt("out/curve.csv", delimiter=",", skiprows=1)[[0, -1], 1].tolist() == [
         summary["w2_start"],
         summary["w2"],
