@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -87,7 +87,7 @@ class Moments:
         rng, mix = draws.numpy(), draws.sphere(count, len(self._rates) + 1)
         # What is left of a Poisson process after its first event, given that it has one.
         left = self._rates + np.log(rng.uniform(np.exp(-self._rates), 1, (count, len(self._rates))))
-        orders = rng.poisson(np.maximum(left, 0))
+        orders = 1 + rng.poisson(np.maximum(left, 0))
         by_order = mix.new_zeros(count, orders.max() + 1)
         return [mix[:, :1], by_order.scatter_add_(1, torch.from_numpy(orders).to(mix.device), mix[:, 1:])]
 
@@ -96,8 +96,22 @@ class Moments:
         values, feature_weights, by_order = (t.to(widest_float(t.device)) for t in (projections, *parameters))
         if self._clamp is not None:
             values = values.clamp(-self._clamp, self._clamp)
-        series = by_order[:, -1:]
-        for order in range(by_order.shape[1] - 1, 0, -1):  # Horner's rule
-            series = torch.addcmul(by_order[:, order - 1 : order], series, values, value=1 / (order + 1))
-        labelled = self._sets[index]
-        return _mixed(labelled, values, feature_weights, labelled.per_class(lambda c: c.mean(2), series * values))
+        labelled, series = self._sets[index], _TaylorSeries.apply(values, by_order)
+        return _mixed(labelled, values, feature_weights, labelled.per_class(lambda c: c.mean(2), series))
+
+
+class _TaylorSeries(torch.autograd.Function):
+    """``sum_m c_m z^m / m!`` for each row. Its derivative is the same series, shifted, so no power has to be kept."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, coefficients: Tensor) -> Tensor:
+        ctx.save_for_backward(values, coefficients)
+        series = torch.zeros_like(values)
+        for order in reversed(range(coefficients.shape[1])):  # Horner's rule
+            torch.addcmul(coefficients[:, order, None], series, values, value=1 / (order + 1), out=series)
+        return series
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        values, coefficients = ctx.saved_tensors
+        return upstream * _TaylorSeries.apply(values, coefficients[:, 1:]), None

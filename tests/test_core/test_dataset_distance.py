@@ -110,7 +110,7 @@ def test_sliced_distances_match_their_formulas_written_as_loops(method):
 def test_moment_orders_are_zero_truncated_poisson():
     coefficients = Moments([], [2.0], None).draw(draws(), 50_000)[1]
     expected = [2**m / math.factorial(m) / math.expm1(2) for m in range(1, 5)]
-    assert (coefficients != 0).double().mean(0)[:4].tolist() == pytest.approx(expected, abs=0.01)
+    assert (coefficients != 0).double().mean(0)[1:5].tolist() == pytest.approx(expected, abs=0.01)
 
 
 def test_sotdd_does_not_overflow_on_raw_pixels():
