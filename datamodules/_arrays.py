@@ -5,6 +5,7 @@ import logging
 import math
 import os
 import pickle
+import unicodedata
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -178,7 +179,10 @@ def tidy_labels(labels: np.ndarray, count: int) -> np.ndarray:
     labels = labels.reshape(count)
     if labels.dtype.kind == "S":
         labels = np.char.decode(labels, "utf-8")
-    return np.char.lower(np.char.strip(labels)) if labels.dtype.kind == "U" else labels
+    if labels.dtype.kind != "U":
+        return labels
+    names, codes = np.unique(labels, return_inverse=True)
+    return np.array([unicodedata.normalize("NFKC", name).strip().lower() for name in names])[codes]
 
 
 def points_from(given: FileName | Tensor | np.ndarray, name: str, *, flatten: bool = True) -> Tensor:

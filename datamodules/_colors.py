@@ -58,7 +58,7 @@ class ColorCloudDataModule(FlowDataModule):
         super().__init__(start, end, *(() if equal_weights else (start_counts, end_counts)))
         self.name = name
 
-    def recolor(self, particles: Tensor, strength: float = 1.0, smoothing: float = 8.0) -> Photo:
+    def recolor(self, particles: Tensor, strength: float = 1.0, smoothing: float = 12.0) -> Photo:
         """The source picture at full resolution, with each pixel moved as the colours near its own were.
 
         Args:

@@ -28,7 +28,7 @@ class Table(NamedTuple):
 def read_table(path: Path) -> Table:
     if path.stat().st_size > MAX_TABLE_BYTES:
         raise ValueError(f"it is past the limit of {MAX_TABLE_BYTES // 10**6} MB for tables; save it as .npy")
-    text = path.read_text(encoding="utf-8-sig", errors="replace")
+    text = path.read_text(encoding="utf-8-sig", errors="replace").replace("\N{MINUS SIGN}", "-")
     if "\0" in text:
         raise ValueError("it is not UTF-8 text; save it as 'CSV UTF-8'")
     cells, separator = _cells(text)

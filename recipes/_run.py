@@ -52,6 +52,9 @@ class Run:
         fixed: Sequence[str] = (),
     ) -> None:
         self.options: Options = parser.parse_args(arguments)
+        for name, value in self.settings.items():
+            if value is None and parser.get_default(name) is not None:
+                raise ValueError(f"the setting {name} is empty; give it a value, or leave it out")
         self.recipe = parser.prog.split()[-1]
         self._outputs = (_CONFIG, _SUMMARY, CHECKPOINT, TENSORBOARD, *outputs)
         self._started = time.perf_counter()

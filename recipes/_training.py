@@ -1,5 +1,6 @@
 """The Trainer of the recipes: devices, a progress bar, logs and checkpoints."""
 
+import inspect
 import os
 import re
 import signal
@@ -13,7 +14,9 @@ from lightning.pytorch import Callback, LightningDataModule, LightningModule, Tr
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.plugins import TorchCheckpointIO
+from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities.exceptions import SIGTERMException
+from torch.nn.parallel import DistributedDataParallel
 from tqdm.auto import tqdm
 
 from sw_lightning._atomic import replacing
@@ -57,6 +60,7 @@ def bare_trainer(options: Options, callbacks: Sequence[Callback], **settings: An
         accelerator=device,
         devices=options.devices,
         num_nodes=options.num_nodes,
+        strategy=_ddp() if ranks > 1 else "auto",
         sync_batchnorm=device == "cuda" and ranks > 1,
         max_steps=options.steps,
         max_epochs=-1,
@@ -66,6 +70,12 @@ def bare_trainer(options: Options, callbacks: Sequence[Callback], **settings: An
         enable_model_summary=False,
         **{"logger": False, "enable_checkpointing": False, "log_every_n_steps": _LOG_EVERY, **settings},
     )
+
+
+def _ddp() -> DDPStrategy:
+    """Only rank 0's batch-norm statistics are ever used, so they need not be sent at every step."""
+    renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+    return DDPStrategy(forward_sync_buffers=False) if renamed else DDPStrategy(broadcast_buffers=False)
 
 
 def fit(

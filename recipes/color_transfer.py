@@ -22,7 +22,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--source", type=str | None, help="the picture to recolour")
     parser.add_argument("--target", type=str | None, help="the picture whose colours it takes")
     parser.add_argument("--strength", type=float, default=1.0, help="from 0, no change, to 1")
-    parser.add_argument("--smoothing", type=float, default=8.0, help="levels over which near colours move alike")
+    parser.add_argument("--smoothing", type=float, default=12.0, help="levels over which near colours move alike")
     parser.add_argument("--colors", type=int, default=3000, help="k-means colours of each picture; 0 keeps all")
     parser.add_argument("--equal-weights", action="store_true", help="ignore the pixel counts, as the paper does")
     add_slicer_flags(parser)

@@ -12,6 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+_SMALL = 1024
+
 
 def world_size() -> int:
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
@@ -58,9 +60,12 @@ def global_sample(rows: Tensor, most: int) -> Tensor:
 
 
 def sum_over_ranks(value: Tensor) -> Tensor:
-    if world_size() > 1:
-        value = value.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(value)
+    if world_size() == 1:
+        return value
+    if value.numel() <= _SMALL:
+        return _gather_small(value.detach()[None], [1] * world_size()).sum(0)
+    value = value.clone(memory_format=torch.contiguous_format)
+    dist.all_reduce(value)
     return value
 
 
@@ -107,6 +112,8 @@ class _GatherRows(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, sizes: list[int]) -> Tensor:
         ctx.sizes = sizes
+        if max(sizes) * rows.shape[1:].numel() <= _SMALL:
+            return _gather_small(rows, sizes)
         padded = rows.new_zeros(max(sizes), *rows.shape[1:])
         padded[: len(rows)] = rows
         parts = [torch.empty_like(padded) for _ in sizes]
@@ -123,6 +130,15 @@ def _all_to_all(outgoing: Tensor, send: list[int], receive: list[int]) -> Tensor
     incoming = outgoing.new_empty(sum(receive))
     dist.all_to_all_single(incoming, outgoing.flatten().contiguous(), receive, send)
     return incoming
+
+
+def _gather_small(rows: Tensor, sizes: Sequence[int]) -> Tensor:
+    """Small messages are bound by latency. An all-to-all takes one hop, where a ring takes one for each rank."""
+    width = rows.shape[1:].numel()
+    gathered = _all_to_all(
+        rows.flatten().repeat(len(sizes)), [rows.numel()] * len(sizes), [size * width for size in sizes]
+    )
+    return gathered.view(sum(sizes), *rows.shape[1:])
 
 
 class _SwapPointsForSlices(torch.autograd.Function):

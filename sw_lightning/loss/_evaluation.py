@@ -30,7 +30,9 @@ def local_clouds(
         normalised_weights("y_weights", y_weights, y.shape[0], y.device),
         portable,
     )
-    return Clouds(x.to(dtype), y.to(dtype), matching, generator)
+    if x.dtype != dtype or y.dtype != dtype:
+        x, y = x.to(dtype), y.to(dtype)
+    return Clouds(x, y, matching, generator)
 
 
 def evaluate(clouds: Clouds, slicer: Slicer, num_slices: int, directions: Any = None) -> tuple[Tensor, Slices]:

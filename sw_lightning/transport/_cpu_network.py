@@ -42,7 +42,9 @@ def sort_into(keys: np.ndarray, count: int, result: np.ndarray) -> None:
         size = LEAF
         while end & (size - 1) == 0:
             start, sign = (end - size, 1) if end & size else (end - 1, -1)
-            if size == LEAF:
+            if (end - size) * lanes >= count:
+                pass  # all padding
+            elif size == LEAF:
                 vectors.sort_leaf(keys, start, sign)
             else:
                 _merge(keys, start, sign, size)

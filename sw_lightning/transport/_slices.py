@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
@@ -11,13 +12,14 @@ from torch.utils.checkpoint import checkpoint
 from sw_lightning._numerics import full_precision
 from sw_lightning.transport._line import Solver, differentiable_gradients, row_costs, tuned_solver
 from sw_lightning.transport._matching import Matching
+from sw_lightning.transport._scratch import scratch
 
 # Projected values held at once. A GPU needs larger chunks to stay busy.
 _CPU_CHUNK_VALUES = 2**22
 _ACCELERATOR_CHUNK_VALUES = 2**26
 # Each chunk reads the clouds once, so very thin chunks would be bound by that read.
 _LEAST_CHUNK_SLICES = 8
-_WIDE, _LARGE = 128, 2**18
+_NARROW, _WIDE, _LARGE = 8, 128, 2**18
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
@@ -60,22 +62,36 @@ def _solve_chunks(
 ) -> tuple[Tensor, list[Tensor | None], bool]:
     """The mean cost, L times its gradients where needed, and whether those are still in the projections.
 
-    They are when one chunk holds all slices, which spares the backward pass a copy the size of the cloud.
+    They are when one chunk holds all slices and is no larger than the cloud, or is on a GPU. That spares the backward
+    pass a copy of the cloud, or a launch.
     """
-    chunk = slices_per_chunk(x.shape[0] + y.shape[0], x.device)
-    if directions.shape[0] <= chunk:
+    (count, dim), chunk = directions.shape, slices_per_chunk(x.shape[0] + y.shape[0], x.device)
+    if count <= chunk and (dim >= min(count, _WIDE) or not x.is_cpu):
         a, b = _project(directions, x), _project(directions, y)
         cost = solver(a, b, matching, *needed).mean()
         return cost, [a if needed[0] else None, b if needed[1] else None], True
-    costs, rows = [], [cloud.new_empty(chunk, len(cloud)) for cloud in (x, y)]
-    sums = [cloud.new_zeros(cloud.shape) if need else None for cloud, need in zip((x, y), needed, strict=True)]
-    for part in directions.split(chunk):
-        a, b = torch.mm(part, x.T, out=rows[0][: len(part)]), torch.mm(part, y.T, out=rows[1][: len(part)])
-        costs.append(solver(a, b, matching, *needed))
-        for total, slopes in zip(sums, (a, b), strict=True):
-            if total is not None:
-                total.addmm_(slopes.T, part)
-    return torch.cat(costs).mean(), sums, False
+    costs, sums = [], list[Tensor | None]([None, None])
+    for part in directions.split(chunk) if count > chunk else [directions]:
+        rows = _project_briefly("a", part, x), _project_briefly("b", part, y)
+        costs.append(solver(rows[0], rows[1], matching, *needed))
+        for side, total in enumerate(sums):
+            if needed[side]:
+                sums[side] = _spread_back(rows[side], part) if total is None else total.addmm_(rows[side].T, part)
+        del rows
+    return (torch.cat(costs) if count > chunk else costs[0]).mean(), sums, False
+
+
+def _project_briefly(name: str, directions: Tensor, cloud: Tensor) -> Tensor:
+    """``directions @ cloud.T``, in memory that the next call with this name takes back."""
+    if not cloud.is_cpu:
+        return directions @ cloud.T
+    out = scratch(name, (directions.shape[0], cloud.shape[0]), np.float32 if cloud.itemsize == 4 else np.float64)
+    if cloud.shape[1] >= _NARROW or cloud.numel() >= _LARGE // 4:
+        return torch.mm(directions, cloud.T, out=torch.from_numpy(out))
+    from sw_lightning.transport._cpu_project import project_narrow  # Numba is slow to import
+
+    project_narrow(*(np.ascontiguousarray(m) for m in (directions.numpy(), cloud.detach().numpy().T)), out)
+    return torch.from_numpy(out)
 
 
 def _project(directions: Tensor, cloud: Tensor) -> Tensor:
@@ -88,7 +104,7 @@ def _project(directions: Tensor, cloud: Tensor) -> Tensor:
 
 def _spread_back(slopes: Tensor, directions: Tensor) -> Tensor:
     """``slopes.T @ directions``, laid out so that the long side is the one that vectorises."""
-    return slopes.T @ directions if directions.shape[1] >= 8 or slopes.is_cuda else (directions.T @ slopes).T
+    return slopes.T @ directions if directions.shape[1] >= _NARROW or slopes.is_cuda else (directions.T @ slopes).T
 
 
 class _MeanSliceCost(torch.autograd.Function):
