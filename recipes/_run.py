@@ -3,6 +3,7 @@
 import csv
 import json
 import math
+import os
 import shutil
 import time
 from collections.abc import Iterable, Mapping, Sequence
@@ -90,8 +91,9 @@ class Run:
                 )
 
     def _check_folder(self) -> None:
-        if self.folder.exists() and not self.folder.is_dir():
-            raise ValueError(f"--out {self.folder} is a file; give a folder")
+        nearest = next(path for path in (self.folder, *self.folder.parents) if path.exists())
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+            raise ValueError(f"{nearest} is not a folder that can be written to; give another --out")
         taken = [self.folder / name for name in self._outputs if (self.folder / name).exists()]
         for value in self.settings.values():
             for given in value if isinstance(value, list) else [value]:

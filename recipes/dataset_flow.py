@@ -24,6 +24,8 @@ from sw_lightning.recipes._run import Run
 from sw_lightning.recipes._training import chosen_device, settle_devices, train
 from sw_lightning.theory import effective_dimension
 
+_WOW_ROWS_PER_CLASS = 500
+
 
 def _parser() -> ArgumentParser:
     parser = base_parser("dataset-flow", __doc__)
@@ -59,7 +61,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     clouds = FlowDataModule(source.points, target.points)
 
     def measure(particles: Tensor) -> dict[str, float]:
-        wow = match_classes(particles.cpu(), source.labels, *target).wow
+        wow = match_classes(particles.cpu(), source.labels, *target, max_per_class=_WOW_ROWS_PER_CLASS).wow
         return {"wow": wow, **flow_distances(clouds, particles.flatten(1))}
 
     monitor = FlowMonitor(measure, growth=1.5 if len(source.labels) * len(target.labels) <= 500**2 else 10)

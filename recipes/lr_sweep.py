@@ -1,6 +1,7 @@
 """Run slicers x rates x seeds on one task, beside the automatic rate, and draw the basins."""
 
 import csv
+import logging
 import math
 import time
 from collections.abc import Sequence
@@ -101,10 +102,13 @@ def _module(options: Options, data: Any) -> Any:
 def _run_cell(options: Options, data: Any, rate: str) -> Cell:
     module, trainer = _module(options, data), bare_trainer(options, essf_callbacks(options))
     cell, started = partial(Cell, options.slicer, rate, options.seed), time.perf_counter()
+    logging.disable(logging.INFO)  # or the callback would introduce itself in every cell
     try:
         fit(trainer, module, data)
     except DivergenceError:
         return cell("diverged", math.inf, math.inf, module.base_lr, module.effective_lr, time.perf_counter() - started)
+    finally:
+        logging.disable(logging.NOTSET)
     seconds = time.perf_counter() - started
     if options.task == "flow":
         distances = flow_distances(data, module.particles)

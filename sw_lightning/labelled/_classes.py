@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from sw_lightning._checks import check_count
 from sw_lightning.labelled._otdd import exact_class_costs
 from sw_lightning.labelled._sets import LabelledSet, comparable
 from sw_lightning.transport._exact import optimal_plan
@@ -20,17 +21,19 @@ class ClassMatch(NamedTuple):
     wow: float
 
 
-def match_classes(x1: Any, labels1: Any, x2: Any, labels2: Any) -> ClassMatch:
+def match_classes(x1: Any, labels1: Any, x2: Any, labels2: Any, *, max_per_class: int | None = None) -> ClassMatch:
     """Pair the classes one to one, at the least total exact W_2^2. Classes left over take their nearest.
 
-    Arguments are as for ``dataset_distance``.
+    Arguments are as for ``dataset_distance``. ``max_per_class`` uses at most that many rows of each class.
     """
     from scipy.optimize import linear_sum_assignment  # slow to import
 
+    if max_per_class is not None:
+        check_count("max_per_class", max_per_class)
     first, second = comparable(
         [LabelledSet(x1, labels1, ("x1", "labels1")), LabelledSet(x2, labels2, ("x2", "labels2"))]
     )
-    costs = exact_class_costs(first, second).cpu().double()
+    costs = exact_class_costs(first, second, max_per_class).cpu().double()
     partners = costs.argmin(1).numpy()
     paired, chosen = linear_sum_assignment(costs.numpy())
     partners[paired] = chosen

@@ -15,10 +15,14 @@ _MOST_CLASS_PAIRS = 250_000
 
 def check_otdd_size(first: LabelledSet, second: LabelledSet) -> None:
     check_exact_size(len(first.points), len(second.points), "use a sample of each set, or the method 'swb1dg'")
+    check_class_pairs(first, second)
+
+
+def check_class_pairs(first: LabelledSet, second: LabelledSet) -> None:
     if len(first.sizes) * len(second.sizes) > _MOST_CLASS_PAIRS:
         raise ValueError(
-            f"{len(first.sizes):,} by {len(second.sizes):,} classes are past OTDD's limit of {_MOST_CLASS_PAIRS:,} "
-            "class pairs; check that the labels are classes, or use method='swb1dg'"
+            f"{len(first.sizes):,} by {len(second.sizes):,} classes are past the limit of {_MOST_CLASS_PAIRS:,} "
+            "pairs for exact transport; check that the labels are classes, or keep to a sliced distance"
         )
 
 
@@ -54,8 +58,15 @@ def _gaussian_costs(xs: Classes, ys: Classes, costs: Tensor) -> Tensor:
     return _table(lambda i, j: gaussian_cost(*left[i], *right[j]), xs, ys)
 
 
-def exact_class_costs(first: LabelledSet, second: LabelledSet) -> Tensor:
-    """Exact W_2^2 between each class of one set and each class of the other."""
-    check_exact_size(max(first.sizes), max(second.sizes), "take a sample of each class")
-    xs, ys = (one.points.detach()[one.order].split(one.sizes) for one in (first, second))
+def exact_class_costs(first: LabelledSet, second: LabelledSet, most_rows: int | None) -> Tensor:
+    """Exact W_2^2 between each class of one set and each class of the other, from evenly spaced rows of large ones."""
+    xs, ys = (
+        tuple(
+            rows[:: -(-len(rows) // (most_rows or len(rows)))]
+            for rows in one.points.detach()[one.order].split(one.sizes)
+        )
+        for one in (first, second)
+    )
+    check_class_pairs(first, second)
+    check_exact_size(max(map(len, xs)), max(map(len, ys)), "give max_per_class")
     return _table(lambda i, j: plan_cost(xs[i], ys[j], optimal_plan(squared_distances(xs[i], ys[j]))), xs, ys)

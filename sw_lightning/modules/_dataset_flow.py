@@ -99,10 +99,12 @@ class DatasetFlow(GuardedModule):
         """The latest rate, before the final decay. None before training."""
         return self._progress["effective_lr"]
 
-    def matched_labels(self) -> list[Any]:
+    def matched_labels(self, max_per_class: int | None = 500) -> list[Any]:
         """A target label for each particle, with classes paired one to one by ``match_classes``."""
         target, labels = self._given_target(), self._source.labels()
-        match = match_classes(self.particles.detach().cpu(), labels, target.points.cpu(), target.labels())
+        match = match_classes(
+            self.particles.detach().cpu(), labels, target.points.cpu(), target.labels(), max_per_class=max_per_class
+        )
         return [match.labels[label] for label in labels]
 
     def _given_target(self) -> LabelledSet:

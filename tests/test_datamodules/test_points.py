@@ -46,6 +46,7 @@ TABLES = {
     "decimal commas": "a;b;c;d\n" + table(";", ","),
     "byte-order mark and CRLF": "\ufeff" + table().replace("\n", "\r\n"),
     "title and empty rows": "My points\n\nA,B,C,D\n" + table().replace("\n", "\n,,,\n", 2) + "\n\n",
+    "typeset minus": table().replace("-", "\N{MINUS SIGN}"),
     "spaces": table(", "),
     "trailing separator": table().replace("\n", ",\n"),
     "pandas": pd.DataFrame(CLEAN).to_csv(),

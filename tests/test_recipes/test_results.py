@@ -180,6 +180,7 @@ def test_a_sweep_of_a_network():
         (["generate", "--target", "a.npy", "--lr", "fast"], "'auto' or a number"),
         (["generate", "--target", "a.npy", "--decoder", "absent:decode"], "cannot import absent:decode"),
         (["generate", "--target", "a.npy", "--devices", 4, "--batch-size", 6], "at least 8"),
+        (["flow", "--config", "empty.yaml"], "setting shape is empty"),
         (["flow", "--steps", 0], "--steps"),
         (["flow", "--source", "a.npy", "--target", "a.npy", "--source-weights", "a.npy"], "one weight per point"),
         (["color", "--source", "a.npy", "--target", "a.npy"], "not a picture"),
@@ -196,6 +197,7 @@ def test_a_sweep_of_a_network():
 def test_bad_input_gets_one_line_and_writes_nothing(arguments, message, capsys):
     np.save("a.npy", np.random.default_rng(0).normal(size=(30, 3)))
     np.savez("big.npz", points=np.zeros((100_000, 2)), labels=np.arange(100_000) % 2)
+    Path("empty.yaml").write_text("shape:")
     Path("page.npy").write_text("<html></html>")
     assert message in refusal(capsys, *arguments)
     assert not Path("out").exists()
