@@ -62,11 +62,10 @@ def _solve_chunks(
 ) -> tuple[Tensor, list[Tensor | None], bool]:
     """The mean cost, L times its gradients where needed, and whether those are still in the projections.
 
-    They are when one chunk holds all slices and is no larger than the cloud, or is on a GPU. That spares the backward
-    pass a copy of the cloud, or a launch.
+    They are when one chunk holds all slices and is no larger than the cloud, which spares the backward pass a copy.
     """
     (count, dim), chunk = directions.shape, slices_per_chunk(x.shape[0] + y.shape[0], x.device)
-    if count <= chunk and (dim >= min(count, _WIDE) or not x.is_cpu):
+    if count <= chunk and dim >= min(count, _WIDE):
         a, b = _project(directions, x), _project(directions, y)
         cost = solver(a, b, matching, *needed).mean()
         return cost, [a if needed[0] else None, b if needed[1] else None], True
@@ -83,8 +82,6 @@ def _solve_chunks(
 
 def _project_briefly(name: str, directions: Tensor, cloud: Tensor) -> Tensor:
     """``directions @ cloud.T``, in memory that the next call with this name takes back."""
-    if not cloud.is_cpu:
-        return directions @ cloud.T
     out = scratch(name, (directions.shape[0], cloud.shape[0]), np.float32 if cloud.itemsize == 4 else np.float64)
     if cloud.shape[1] >= _NARROW or cloud.numel() >= _LARGE // 4:
         return torch.mm(directions, cloud.T, out=torch.from_numpy(out))
@@ -97,14 +94,14 @@ def _project_briefly(name: str, directions: Tensor, cloud: Tensor) -> Tensor:
 def _project(directions: Tensor, cloud: Tensor) -> Tensor:
     """``directions @ cloud.T``. MKL first repacks the cloud, which for few slices takes as long as the product."""
     wide = cloud.shape[1] >= _WIDE and cloud.numel() >= _LARGE and cloud.is_contiguous()
-    if wide and cloud.is_cpu and cloud.dtype == torch.float32 and _HAS_ONEDNN:
+    if wide and cloud.dtype == torch.float32 and _HAS_ONEDNN:
         return torch.ops.mkldnn._linear_pointwise(directions.detach(), cloud.detach(), None, "none", [], "")
     return linear(directions, cloud)
 
 
 def _spread_back(slopes: Tensor, directions: Tensor) -> Tensor:
     """``slopes.T @ directions``, laid out so that the long side is the one that vectorises."""
-    return slopes.T @ directions if directions.shape[1] >= _NARROW or slopes.is_cuda else (directions.T @ slopes).T
+    return slopes.T @ directions if directions.shape[1] >= _NARROW else (directions.T @ slopes).T
 
 
 class _MeanSliceCost(torch.autograd.Function):
