@@ -17,7 +17,7 @@ _BLOCK_VALUES = 2**16
 # Below this, waking a thread costs more than it saves.
 _VALUES_PER_THREAD = 2**18
 # Longer rows leave too few bits of a 32-bit key for the value.
-_LONGEST_FOR_SHORT_KEYS = 2**13
+_LONGEST_FOR_SHORT_KEYS = 2**14
 
 
 def solve_in_place(a: Tensor, b: Tensor, matching: Matching, a_gradient: bool, b_gradient: bool) -> Tensor:
