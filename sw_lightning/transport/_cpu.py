@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from sw_lightning.transport._cpu_match import match_by_mass, match_one_to_one
-from sw_lightning.transport._cpu_order import order_rows, sort_rows
+from sw_lightning.transport._cpu_order import order_rows, order_whole_rows, sort_rows
 from sw_lightning.transport._matching import Matching
 
 _BLOCK_VALUES = 2**16
@@ -71,6 +71,9 @@ def _sort(values: np.ndarray, with_order: bool) -> np.ndarray | None:
     if not with_order:
         sort_rows(bits)
         return None
-    order = np.empty(values.shape, np.int32 if values.shape[1] <= _LONGEST_FOR_SHORT_KEYS else np.int64)
-    order_rows(values, bits, order)
+    short = values.shape[1] <= _LONGEST_FOR_SHORT_KEYS
+    if values.itemsize == 4 and not short and values.shape[1] < 2**31:
+        order_whole_rows(bits, order := np.empty(values.shape, np.int32))
+    else:
+        order_rows(values, bits, order := np.empty(values.shape, np.int32 if short else np.int64))
     return order

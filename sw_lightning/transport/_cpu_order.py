@@ -1,7 +1,7 @@
 """Sorting rows of floats, and finding their order, with a sort of integers.
 
-For the order, each value is rounded and packed with its index into one key. The order is read from the sorted keys'
-low bits, after the few neighbours that rounded alike have been put right.
+For the order, each value is packed with its index into one key, and the order is read from the sorted keys' low bits.
+Where a value must be rounded to fit, the few neighbours that rounded alike are put right afterwards.
 """
 
 import numba
@@ -31,6 +31,21 @@ def sort_rows(bits: np.ndarray) -> None:
         sort_into(keys, count, result)
         for i in range(count):
             values[i] = _flipped(result, i)
+
+
+@compiled
+def order_whole_rows(bits: np.ndarray, order: np.ndarray) -> None:
+    """Fill ``order`` with the stable order of float32 rows, given as int32. A 64-bit key holds a value unrounded."""
+    count = bits.shape[1]
+    keys, result = workspace(count, np.empty(0, np.int64))
+    for row in range(bits.shape[0]):
+        values, ranked = bits[row], order[row]
+        for i in range(count):
+            # Negative values move up by one, so that the two zeros are equal.
+            keys[i] = (np.int64(_flipped(values, i)) + (values[i] < 0)) << 32 | i
+        sort_into(keys, count, result)
+        for i in range(count):
+            ranked[i] = result[i] & 0xFFFFFFFF
 
 
 @compiled

@@ -3,24 +3,20 @@
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 from torch.utils.checkpoint import checkpoint
 
 from sw_lightning._numerics import full_precision
 from sw_lightning.transport._line import Solver, differentiable_gradients, row_costs, tuned_solver
 from sw_lightning.transport._matching import Matching
-from sw_lightning.transport._scratch import scratch
+from sw_lightning.transport._products import WIDE, project, project_briefly, spread_back
 
 # Projected values held at once. A GPU needs larger chunks to stay busy.
 _CPU_CHUNK_VALUES = 2**22
 _ACCELERATOR_CHUNK_VALUES = 2**26
 # Each chunk reads the clouds once, so very thin chunks would be bound by that read.
 _LEAST_CHUNK_SLICES = 8
-_NARROW, _WIDE, _LARGE = 8, 128, 2**18
-_HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
 def slices_per_chunk(points: int, device: torch.device) -> int:
@@ -65,43 +61,19 @@ def _solve_chunks(
     They are when one chunk holds all slices and is no larger than the cloud, which spares the backward pass a copy.
     """
     (count, dim), chunk = directions.shape, slices_per_chunk(x.shape[0] + y.shape[0], x.device)
-    if count <= chunk and dim >= min(count, _WIDE):
-        a, b = _project(directions, x), _project(directions, y)
+    if count <= chunk and dim >= min(count, WIDE):
+        a, b = project(directions, x), project(directions, y)
         cost = solver(a, b, matching, *needed).mean()
         return cost, [a if needed[0] else None, b if needed[1] else None], True
     costs, sums = [], list[Tensor | None]([None, None])
     for part in directions.split(chunk) if count > chunk else [directions]:
-        rows = _project_briefly("a", part, x), _project_briefly("b", part, y)
+        rows = project_briefly("a", part, x), project_briefly("b", part, y)
         costs.append(solver(rows[0], rows[1], matching, *needed))
         for side, total in enumerate(sums):
             if needed[side]:
-                sums[side] = _spread_back(rows[side], part) if total is None else total.addmm_(rows[side].T, part)
+                sums[side] = spread_back(rows[side], part, total)
         del rows
     return (torch.cat(costs) if count > chunk else costs[0]).mean(), sums, False
-
-
-def _project_briefly(name: str, directions: Tensor, cloud: Tensor) -> Tensor:
-    """``directions @ cloud.T``, in memory that the next call with this name takes back."""
-    out = scratch(name, (directions.shape[0], cloud.shape[0]), np.float32 if cloud.itemsize == 4 else np.float64)
-    if cloud.shape[1] >= _NARROW or cloud.numel() >= _LARGE // 4:
-        return torch.mm(directions, cloud.T, out=torch.from_numpy(out))
-    from sw_lightning.transport._cpu_project import project_narrow  # Numba is slow to import
-
-    project_narrow(*(np.ascontiguousarray(m) for m in (directions.numpy(), cloud.detach().numpy().T)), out)
-    return torch.from_numpy(out)
-
-
-def _project(directions: Tensor, cloud: Tensor) -> Tensor:
-    """``directions @ cloud.T``. MKL first repacks the cloud, which for few slices takes as long as the product."""
-    wide = cloud.shape[1] >= _WIDE and cloud.numel() >= _LARGE and cloud.is_contiguous()
-    if wide and cloud.dtype == torch.float32 and _HAS_ONEDNN:
-        return torch.ops.mkldnn._linear_pointwise(directions.detach(), cloud.detach(), None, "none", [], "")
-    return linear(directions, cloud)
-
-
-def _spread_back(slopes: Tensor, directions: Tensor) -> Tensor:
-    """``slopes.T @ directions``, laid out so that the long side is the one that vectorises."""
-    return slopes.T @ directions if directions.shape[1] >= _NARROW else (directions.T @ slopes).T
 
 
 class _MeanSliceCost(torch.autograd.Function):
@@ -123,7 +95,7 @@ class _MeanSliceCost(torch.autograd.Function):
         elif ctx.projected:
             with full_precision(x.device):
                 scaled = directions * (upstream / directions.shape[0])
-                gradients = [None if slope is None else _spread_back(slope, scaled) for slope in slopes]
+                gradients = [None if slope is None else spread_back(slope, scaled) for slope in slopes]
         else:
             gradients = [None if slope is None else slope * (upstream / len(directions)) for slope in slopes]
         return *gradients, None, None, None

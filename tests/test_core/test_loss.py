@@ -31,7 +31,8 @@ def test_values_and_gradients_match_pot(backend, p, m, weighted):
 
 
 @pytest.mark.parametrize(
-    ("n", "m", "d", "slices"), [(2048, 2048, 160, 20), (20_000, 20_000, 3, 40), (9000, 7000, 3, 70)]
+    ("n", "m", "d", "slices"),
+    [(2048, 2048, 160, 20), (2048, 2048, 160, 1100), (20_000, 20_000, 3, 40), (9000, 7000, 3, 70)],
 )
 def test_large_float32_problems_match_the_portable_path(n, m, d, slices):
     x, y = clouds(n, m, d, torch.float32)
