@@ -197,7 +197,7 @@ def test_a_sweep_of_a_network():
 def test_bad_input_gets_one_line_and_writes_nothing(arguments, message, capsys):
     np.save("a.npy", np.random.default_rng(0).normal(size=(30, 3)))
     np.savez("big.npz", points=np.zeros((100_000, 2)), labels=np.arange(100_000) % 2)
-    Path("empty.yaml").write_text("shape:")
+    Path("empty.yaml").write_text("dim: 3\nshape:\n")
     Path("page.npy").write_text("<html></html>")
     assert message in refusal(capsys, *arguments)
     assert not Path("out").exists()
