@@ -11,13 +11,14 @@ from torch import Tensor
 
 from sw_lightning.transport._cpu_match import match_by_mass, match_one_to_one
 from sw_lightning.transport._cpu_order import order_rows, order_whole_rows, sort_rows
+from sw_lightning.transport._cpu_vectors import VECTOR_BYTES
 from sw_lightning.transport._matching import Matching
 
 _BLOCK_VALUES = 2**16
 # Below this, waking a thread costs more than it saves.
 _VALUES_PER_THREAD = 2**18
-# Longer rows leave too few bits of a 32-bit key for the value.
-_LONGEST_FOR_SHORT_KEYS = 2**14
+# Longer rows leave too few bits of a 32-bit key for the value. Without AVX-512, 64-bit keys are slow to compare.
+_LONGEST_FOR_SHORT_KEYS = 2**13 if VECTOR_BYTES == 64 else 2**14
 
 
 def solve_in_place(a: Tensor, b: Tensor, matching: Matching, a_gradient: bool, b_gradient: bool) -> Tensor:

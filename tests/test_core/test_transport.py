@@ -53,7 +53,7 @@ def test_invariant_to_order_translation_and_splitting(backend, a, b, p, shift, s
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("count", [1, 2, 17, 256, 257, 1000, 4096, 16_384, 16_385, 70_000])
+@pytest.mark.parametrize("count", [1, 2, 17, 256, 257, 1000, 8192, 16_384, 16_385, 70_000])
 def test_the_sort_agrees_with_numpy(dtype, count):
     rows = np.random.default_rng(count).standard_normal((8, count)).astype(dtype)
     rows[1], rows[2], rows[3], rows[4] = rows[1].round(1), 7, rows[3] * 1e-3 + 1e3, np.sort(rows[4])[::-1]
