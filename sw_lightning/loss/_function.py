@@ -42,7 +42,7 @@ def sliced_wasserstein(
         y_weights: Shape (m,), likewise.
         directions: Shape (L, d), used as given in place of the slicer's. The slicer still weights them.
         generator: The source of randomness, on any device. None follows the global seed.
-        backend: "auto" for the tuned solver on a CPU, or "portable" for plain torch.
+        backend: "auto" for the device's tuned solver, or "portable" for plain torch.
 
     Returns:
         A scalar: float64 if either cloud is, and float32 otherwise, under autocast too.

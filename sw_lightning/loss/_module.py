@@ -31,7 +31,7 @@ class SlicedWassersteinLoss(nn.Module):
         seed: Fixes the sequence of directions, on one process or many. The position in it is part of the
             ``state_dict``, and calls in eval mode do not move it. None follows rank 0's global seed.
         sync: False keeps the loss to this rank's own batch.
-        backend: "auto" for the tuned solver on a CPU, or "portable" for plain torch.
+        backend: "auto" for the device's tuned solver, or "portable" for plain torch.
     """
 
     def __init__(

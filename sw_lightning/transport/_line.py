@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import cache
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -32,7 +33,7 @@ def wasserstein_1d(
         p: The cost's order, at least 1.
         a_weights: Shape (n,), shared by all rows and normalised here. None means equal weights.
         b_weights: Shape (m,), likewise.
-        backend: "auto" for the tuned solver on a CPU, or "portable" for plain torch.
+        backend: "auto" for the device's tuned solver, or "portable" for plain torch.
 
     Returns:
         A scalar, or shape (L,). Differentiable in the points and the weights.
@@ -72,23 +73,27 @@ def sorted_rows(values: Tensor) -> Tensor:
     """Sort along the last dimension, differentiably, with the kernel's own sort where that is faster."""
     if not values.is_cpu or torch.compiler.is_compiling():
         return values.sort(stable=True).values
-    return _cpu().sorted_rows(values)
+    return import_module("sw_lightning.transport._cpu").sorted_rows(values)
 
 
 def tuned_solver(device: torch.device, matching: Matching) -> Solver | None:
     """The solver with closed-form gradients for this problem, or None where only plain torch will do."""
-    if device.type != "cpu" or matching.portable or torch.compiler.is_compiling():
+    if matching.portable or torch.compiler.is_compiling():
         return None
     for weights in (matching.a_weights, matching.b_weights):
         if weights is not None and weights.requires_grad:
             return None
-    return _cpu().solve_in_place
+    return _solver_for(device.type)
 
 
 @cache
-def _cpu() -> Any:
-    """Numba is slow to import, which other devices should not pay for."""
-    return import_module("sw_lightning.transport._cpu")
+def _solver_for(device_type: str) -> Solver | None:
+    if device_type == "cpu":
+        return import_module("sw_lightning.transport._cpu").solve_in_place
+    if device_type == "cuda" and find_spec("triton") is not None:
+        cuda = import_module("sw_lightning.transport._cuda")
+        return cuda.solve_in_place if cuda.kernels_compile() else None
+    return None
 
 
 def differentiable_gradients(

@@ -21,7 +21,7 @@ def project(directions: Tensor, cloud: Tensor) -> Tensor:
 
 def project_briefly(name: str, directions: Tensor, cloud: Tensor) -> Tensor:
     """``project``, in memory that the next call with this name may take back."""
-    if _suits_onednn(len(cloud), directions):
+    if not cloud.is_cpu or _suits_onednn(len(cloud), directions):
         return project(directions, cloud)
     out = scratch(name, (directions.shape[0], cloud.shape[0]), np.float32 if cloud.itemsize == 4 else np.float64)
     if cloud.shape[1] >= _NARROW or cloud.numel() >= _LARGE // 4:
@@ -39,13 +39,15 @@ def spread_back(slopes: Tensor, directions: Tensor, total: Tensor | None = None)
     if _suits_onednn(slopes.shape[1], directions):
         return _onednn_linear(slopes.T, directions.T)
     # The long side should be the one that vectorises.
-    return slopes.T @ directions if directions.shape[1] >= _NARROW else (directions.T @ slopes).T
+    plain = directions.shape[1] >= _NARROW or slopes.is_cuda
+    return slopes.T @ directions if plain else (directions.T @ slopes).T
 
 
 def _suits_onednn(points: int, directions: Tensor) -> bool:
     """MKL first repacks the cloud, and leaves AVX-512 unused on AMD's CPUs. oneDNN costs more to call."""
     dim = directions.shape[1]
-    return dim >= WIDE and points * dim >= _LARGE and directions.dtype == torch.float32 and _HAS_ONEDNN
+    large = dim >= WIDE and points * dim >= _LARGE
+    return large and directions.is_cpu and directions.dtype == torch.float32 and _HAS_ONEDNN
 
 
 def _onednn_linear(a: Tensor, b: Tensor) -> Tensor:

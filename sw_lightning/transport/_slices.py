@@ -61,7 +61,7 @@ def _solve_chunks(
     They are when one chunk holds all slices and is no larger than the cloud, which spares the backward pass a copy.
     """
     (count, dim), chunk = directions.shape, slices_per_chunk(x.shape[0] + y.shape[0], x.device)
-    if count <= chunk and dim >= min(count, WIDE):
+    if count <= chunk and (dim >= min(count, WIDE) or not x.is_cpu):
         a, b = project(directions, x), project(directions, y)
         cost = solver(a, b, matching, *needed).mean()
         return cost, [a if needed[0] else None, b if needed[1] else None], True

@@ -9,6 +9,7 @@ from sw_lightning.labelled import METHODS
 from sw_lightning.metrics import WassersteinDistance
 from sw_lightning.slicers import slicer_names
 from sw_lightning.transport import wasserstein_1d
+from sw_lightning.transport._line import _solver_for
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
@@ -31,7 +32,8 @@ def seeded():
         (3000, 2000, "ab", torch.float64, 1.7),
     ],
 )
-def test_costs_and_gradients_match_the_cpu(n, m, weighted, dtype, p):
+def test_the_triton_kernels_match_the_cpu(n, m, weighted, dtype, p):
+    assert _solver_for("cuda") is not None
     rows = [torch.randn(5, count, dtype=dtype).round(decimals=2) for count in (n, m)]
     weights = {
         f"{side}_weights": (torch.rand(count) - 0.2).relu() for side, count in (("a", n), ("b", m)) if side in weighted
@@ -54,10 +56,11 @@ def test_nan_is_not_hidden(m, p):
     assert wasserstein_1d(a, torch.randn(2, m, device="cuda"), p=p).isnan().tolist() == [True, False]
 
 
+@pytest.mark.parametrize("backend", ["auto", "portable"])
 @pytest.mark.parametrize("m", [300, 200])
-def test_no_host_synchronisation(m):
+def test_no_host_synchronisation(backend, m):
     x, y = (cloud.cuda() for cloud in clouds(300, m, dtype=torch.float32))
-    loss = SlicedWassersteinLoss(root=True, seed=0)
+    loss = SlicedWassersteinLoss(root=True, seed=0, backend=backend)
     loss(x.requires_grad_(), y).backward()
     x.grad = None
     torch.cuda.set_sync_debug_mode("error")

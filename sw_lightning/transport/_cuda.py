@@ -1,0 +1,74 @@
+"""The tuned GPU solver: one fused kernel for rows that fit on chip, and torch's sort before a matching kernel else."""
+
+import warnings
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sw_lightning.transport._cuda_kernels import match_sorted, sort_and_match
+from sw_lightning.transport._matching import Matching
+
+# At twice this length, torch's sort is faster than the fused kernel.
+_LONGEST_FUSED_ROW = 4096
+# Each block size is compiled on first use, so short rows share one.
+_SHORTEST_BLOCK = 512
+_MATCH_BLOCK = 512
+
+
+def kernels_compile() -> bool:
+    """Triton needs a C compiler and a recent card. Without them, the portable path takes over."""
+    try:
+        rows = torch.zeros(2, 1, 2, device="cuda")
+        _match_after_sort(rows[0], rows[1], Matching(2), False, False)
+    except Exception as error:
+        warnings.warn(
+            f"Triton cannot compile here ({type(error).__name__}: {error}), so the slower portable SW path is used. "
+            "Install a C compiler and Python's headers, or pass backend='portable'.",
+            stacklevel=2,
+        )
+        return False
+    return True
+
+
+def solve_in_place(a: Tensor, b: Tensor, matching: Matching, a_gradient: bool, b_gradient: bool) -> Tensor:
+    """Return each row's W_p^p. Contiguous ``a`` and ``b`` are overwritten with their gradients where asked."""
+    rows, count = a.shape
+    if rows == 0:
+        return a.new_empty(0)
+    with torch.cuda.device(a.device):
+        if not (matching.is_one_to_one(a, b) and a.dtype == torch.float32 and count <= _LONGEST_FUSED_ROW):
+            return _match_after_sort(a, b, matching, a_gradient, b_gradient)
+        costs, block = a.new_empty(rows), max(_SHORTEST_BLOCK, 1 << (count - 1).bit_length())
+        warps = min(16, block // 128)
+        sort_and_match[(rows,)](a, b, costs, count, float(matching.p), a_gradient, b_gradient, block, num_warps=warps)
+        return costs
+
+
+class _Sorted(NamedTuple):
+    values: Tensor
+    order: Tensor
+    levels: Tensor | None
+
+
+def _sorted(rows: Tensor, weights: Tensor | None) -> _Sorted:
+    values, order = rows.sort(dim=1, stable=True)
+    return _Sorted(values, order, None if weights is None else weights.take(order).cumsum(1))
+
+
+def _match_after_sort(a: Tensor, b: Tensor, matching: Matching, a_gradient: bool, b_gradient: bool) -> Tensor:
+    left, right = _sorted(a, matching.a_weights), _sorted(b, matching.b_weights)
+
+    def match(own: _Sorted, other: _Sorted, slopes: Tensor | None) -> Tensor:
+        (rows, n), m = own.values.shape, other.values.shape[1]
+        parts = a.new_empty(rows, -(-n // _MATCH_BLOCK))
+        arrays = (own.values, other.values, own.levels, other.levels, own.order, slopes, parts)
+        settings = (float(matching.p), matching.is_one_to_one(a, b), _MATCH_BLOCK)
+        match_sorted[(parts.numel(),)](*arrays, n, m, m.bit_length(), *settings)
+        return parts
+
+    if b_gradient:
+        parts = match(right, left, b)
+    if a_gradient or not b_gradient:
+        parts = match(left, right, a if a_gradient else None)
+    return parts.sum(1)
