@@ -14,8 +14,13 @@ from sw_lightning.modules import DivergenceError
 
 _LIGHTNING_FOLDER = str(Path(lightning.__file__).parent)
 _LIGHTNING_LOGGERS = ("lightning", "lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric")
-# Between Lightning and torch, or about settings that the recipes choose on purpose.
-_UNHELPFUL_WARNINGS = (".*isinstance.treespec, LeafSpec.*", ".*GPU available but not used.*", ".*`srun` command.*")
+# Internal to Lightning and torch, or about settings that the recipes choose on purpose.
+_UNHELPFUL_WARNINGS = (
+    ".*isinstance.treespec, LeafSpec.*",
+    ".*there was no current CUDA context.*",
+    ".*GPU available but not used.*",
+    ".*`srun` command.*",
+)
 
 
 def is_first_rank() -> bool:
