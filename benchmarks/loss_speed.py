@@ -97,7 +97,9 @@ def measure(case: Case, device: str, rounds: int, names: list[str] | None = None
     found = {name: found[name] for name in names or found}
     given = torch.nn.functional.normalize(torch.randn(case.slices, case.d, device=device))
     values = {name: contender(given).item() for name, contender in found.items() if name != "projections"}
-    if max(values.values()) > min(values.values()) * (1 + 2e-3):
+    # POT sums its quantile levels in float32, which drifts on long rows.
+    tolerances = {name: 1e-2 if name == "POT" else 1e-4 for name in values}
+    if any(abs(value / values["ours"] - 1) > tolerances[name] for name, value in values.items()):
         raise SystemExit(f"the values disagree at {case}: {values}")
     for contender in found.values():
         seconds(x, contender, 1)
