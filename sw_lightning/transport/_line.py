@@ -73,7 +73,7 @@ def sorted_rows(values: Tensor) -> Tensor:
     """Sort along the last dimension, differentiably, with the kernel's own sort where that is faster."""
     if not values.is_cpu or torch.compiler.is_compiling():
         return values.sort(stable=True).values
-    return import_module("sw_lightning.transport._cpu").sorted_rows(values)
+    return _cpu().sorted_rows(values)
 
 
 def tuned_solver(device: torch.device, matching: Matching) -> Solver | None:
@@ -87,9 +87,15 @@ def tuned_solver(device: torch.device, matching: Matching) -> Solver | None:
 
 
 @cache
+def _cpu() -> Any:
+    """Numba is slow to import, which other devices should not pay for."""
+    return import_module("sw_lightning.transport._cpu")
+
+
+@cache
 def _solver_for(device_type: str) -> Solver | None:
     if device_type == "cpu":
-        return import_module("sw_lightning.transport._cpu").solve_in_place
+        return _cpu().solve_in_place
     if device_type == "cuda" and find_spec("triton") is not None:
         cuda = import_module("sw_lightning.transport._cuda")
         return cuda.solve_in_place if cuda.kernels_compile() else None
