@@ -98,8 +98,8 @@ def measure(case: Case, device: str, rounds: int, names: list[str] | None = None
     given = torch.nn.functional.normalize(torch.randn(case.slices, case.d, device=device))
     values = {name: contender(given).item() for name, contender in found.items() if name != "projections"}
     # POT sums its quantile levels in float32, which drifts on long rows.
-    tolerances = {name: 1e-2 if name == "POT" else 1e-4 for name in values}
-    if any(abs(value / values["ours"] - 1) > tolerances[name] for name, value in values.items()):
+    tolerances = {"POT": 1e-2 if case.n >= 10**6 else 2e-3}
+    if any(abs(value / values["ours"] - 1) > tolerances.get(name, 1e-4) for name, value in values.items()):
         raise SystemExit(f"the values disagree at {case}: {values}")
     for contender in found.values():
         seconds(x, contender, 1)
