@@ -71,12 +71,18 @@ def side_by_side(pictures: Sequence[Image.Image], gap: int = 8) -> Image.Image:
 
 
 def _image_frames(frames: Frames, target: Tensor, shape: Sequence[int], classes: Tensor | None) -> list[Image.Image]:
-    order = torch.arange(len(frames[0][1])) if classes is None else classes.argsort(stable=True)
-    shown = order[torch.linspace(0, len(order) - 1, min(len(order), _MOST_IMAGES)).round().long()]
+    rows = torch.arange(len(frames[0][1]))
+    groups = [rows] if classes is None else [rows[classes == code] for code in classes.unique()[:_MOST_IMAGES]]
+    # Equal shares, so that ten classes take a line each, whatever their sizes.
+    shown = torch.cat([_spread(group, _MOST_IMAGES // len(groups)) for group in groups])
     low, high = target.min().item(), target.max().item()
     value_range = (low, high if high > low else low + 1)
-    grids = (image_grid(rows[shown].view(-1, *shape), _COLUMNS, value_range) for _, rows in frames)
+    grids = (image_grid(frame[shown].view(-1, *shape), _COLUMNS, value_range) for _, frame in frames)
     return [Image.fromarray(grid.numpy()) for grid in grids]
+
+
+def _spread(rows: Tensor, most: int) -> Tensor:
+    return rows[torch.linspace(0, len(rows) - 1, min(len(rows), most)).round().long()]
 
 
 def _scatter_frames(frames: Frames, target: Tensor, classes: Tensor | None) -> list[Image.Image]:

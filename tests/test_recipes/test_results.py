@@ -142,6 +142,17 @@ def test_flowed_images_teach_a_classifier():
     assert open_labelled("out/flowed.npz").classes == list("abcdefghij")
 
 
+def test_each_row_of_the_flow_picture_shows_one_class():
+    labels = np.repeat(np.arange(10), np.arange(10, 30, 2))
+    np.savez(
+        "greys.npz", images=np.broadcast_to(25 * labels.astype(np.uint8)[:, None, None], (190, 8, 8)), labels=labels
+    )
+    recipe("dataset-flow", "--source", "greys.npz", "--target", "greys.npz", "--steps", 1, "--networks", 0)
+    with Image.open("out/flow.gif") as animation:
+        tiles = np.asarray(animation.convert("L"))[50::65, 32::65]  # the centres, below the caption
+    assert tiles.shape == (10, 10) and (tiles == tiles[:, :1]).all() and len(np.unique(tiles)) == 10
+
+
 def test_a_sweep_records_divergence_and_resumes_without_redoing_cells(monkeypatch):
     run_cell, ran = lr_sweep._run_cell, []
 
