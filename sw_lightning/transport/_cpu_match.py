@@ -86,6 +86,8 @@ def match_by_mass(
     n, m = a.shape[1], b.shape[1]
     costs = np.empty(a.shape[0], a.dtype)
     left, right = np.empty((3, n)), np.empty((3, m))
+    # Levels are not negative, so their bits compare as they do, and each step waits less for the one before.
+    left_bits, right_bits = left[1].view(np.uint64), right[1].view(np.uint64)
     one, stays = np.uint64(1), np.array([1.0, 0.0])
     for row in range(a.shape[0]):
         _line_up(a, a_order, a_weights, row, left)
@@ -101,7 +103,7 @@ def match_by_mass(
             # The sums stay in registers and nothing branches, since which side moves cannot be predicted.
             left[2, i] = left_slope = left_slope + mass * slope
             right[2, j] = right_slope = right_slope - mass * slope
-            left_moves = np.uint64(left_level <= right_level)
+            left_moves = np.uint64(left_bits[i] <= right_bits[j])
             left_slope, right_slope = left_slope * stays[left_moves], right_slope * stays[one - left_moves]
             i, j = i + left_moves, j + one - left_moves
         costs[row] = total
