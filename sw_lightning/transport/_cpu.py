@@ -61,7 +61,7 @@ def _solve_block(a: np.ndarray, b: np.ndarray, matching: Matching, a_gradient: b
         None if w is None else w.numpy(force=True) for w in (matching.a_weights, matching.b_weights)
     )
     a_order, b_order = _sort(a, a_gradient or a_weights is not None), _sort(b, b_gradient or b_weights is not None)
-    if a_weights is None and b_weights is None and a.shape == b.shape:
+    if matching.is_one_to_one(a, b):
         return match_one_to_one(a, b, a_order, b_order, float(matching.p))
     return match_by_mass(a, b, a_order, b_order, a_weights, b_weights, float(matching.p))
 

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 
@@ -13,6 +14,6 @@ class Matching(NamedTuple):
     b_weights: Tensor | None = None
     portable: bool = False
 
-    def is_one_to_one(self, a: Tensor, b: Tensor) -> bool:
+    def is_one_to_one(self, a: Tensor | np.ndarray, b: Tensor | np.ndarray) -> bool:
         """Whether the i-th smallest of ``a`` simply goes to the i-th smallest of ``b``."""
         return self.a_weights is None and self.b_weights is None and a.shape[1] == b.shape[1]
