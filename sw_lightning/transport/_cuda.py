@@ -1,4 +1,4 @@
-"""The tuned GPU solver: one fused kernel for rows that fit on chip, and torch's sort before a matching kernel else."""
+"""The tuned GPU solver: a fused kernel for rows that fit on chip; for others, torch's sort and a matching kernel."""
 
 import warnings
 from typing import NamedTuple

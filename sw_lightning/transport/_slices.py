@@ -58,7 +58,7 @@ def _solve_chunks(
 ) -> tuple[Tensor, list[Tensor | None], bool]:
     """The mean cost, L times its gradients where needed, and whether those are still in the projections.
 
-    They are when one chunk holds all slices and is no larger than the cloud, which spares the backward pass a copy.
+    They are when one chunk holds all slices, which spares the backward pass a copy. A CPU does so only for wide clouds.
     """
     (count, dim), chunk = directions.shape, slices_per_chunk(x.shape[0] + y.shape[0], x.device)
     if count <= chunk and (dim >= min(count, WIDE) or not x.is_cpu):
