@@ -63,9 +63,9 @@ def held_out_sw2(
     except DivergenceError:
         return math.inf, 0
     assert data.source is not None
-    return SlicedWassersteinDistance()(
-        model.predict(data.source.held_out), data.target.held_out
-    ).item(), model.back_offs
+    outputs = model.predict(data.source.held_out)
+    sw2 = SlicedWassersteinDistance()(outputs, data.target.held_out).item() if outputs.isfinite().all() else math.inf
+    return sw2, model.back_offs
 
 
 def run(

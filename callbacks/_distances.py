@@ -9,6 +9,7 @@ from sw_lightning._random import derived_generator, sample_rows
 from sw_lightning.callbacks._base import log_scalars
 from sw_lightning.callbacks._evaluation import EvaluatingCallback
 from sw_lightning.metrics import BuresDistance, SlicedWassersteinDistance, WassersteinDistance
+from sw_lightning.modules import DivergenceError
 
 _MOST_ROWS = 20_000
 
@@ -38,7 +39,13 @@ class DistanceMonitor(EvaluatingCallback):
 
     def measure(self, pl_module: Any) -> dict[str, float]:
         """The module's distances now, with the start and floor values recorded in training."""
-        return {**self._distances(self._outputs(pl_module)), **self._marks}
+        outputs = self._outputs(pl_module)
+        # No loss follows the last update, so the module's own guard cannot see it overflow.
+        if not outputs.isfinite().all():
+            raise DivergenceError(
+                "the network's outputs are not finite. Use a lower rate or lr='auto', and check the data for NaN"
+            )
+        return {**self._distances(outputs), **self._marks}
 
     def _distances(self, cloud: Tensor, suffix: str = "") -> dict[str, float]:
         clouds = [sample_rows(rows, _MOST_ROWS, derived_generator("monitor")) for rows in (cloud, self._target)]

@@ -105,15 +105,15 @@ def _run_cell(options: Options, data: Any, rate: str) -> Cell:
     logging.disable(logging.INFO)  # or the callback would introduce itself in every cell
     try:
         fit(trainer, module, data)
+        seconds = time.perf_counter() - started
+        if options.task == "flow":
+            distances = flow_distances(data, module.particles)
+        else:
+            distances = DistanceMonitor(*held_out(data)).measure(module)
     except DivergenceError:
         return cell("diverged", math.inf, math.inf, module.base_lr, module.effective_lr, time.perf_counter() - started)
     finally:
         logging.disable(logging.NOTSET)
-    seconds = time.perf_counter() - started
-    if options.task == "flow":
-        distances = flow_distances(data, module.particles)
-    else:
-        distances = DistanceMonitor(*held_out(data)).measure(module)
     return cell("finished", distances["w2"], distances["sw2"], module.base_lr, module.effective_lr, seconds)
 
 

@@ -173,6 +173,13 @@ def test_a_sweep_records_divergence_and_resumes_without_redoing_cells(monkeypatc
     assert summary["best"][1]["w2"] < summary["best"][0]["w2"] and Path("out/basins.png").exists()
 
 
+def test_a_sweep_records_a_network_that_overflows_at_its_last_update():
+    np.save("a.npy", np.random.default_rng(0).normal(size=(200, 3)))
+    flags = ("--task", "generate", "--target", "a.npy", "--steps", 2, "--no-essf")
+    summary = recipe("sweep", *flags, "--rates", 1e7)
+    assert (summary["cells"], summary["diverged"]) == (2, 1)
+
+
 def test_a_sweep_of_a_network():
     np.save("a.npy", np.random.default_rng(0).normal(size=(200, 3)))
     flags = ("--task", "generate", "--target", "a.npy", "--hidden", 16, "--steps", 60, "--seeds", 0, 1)
