@@ -1,49 +1,60 @@
-"""MNIST to Fashion-MNIST k-shot accuracy, in per cent. Each seed has its own shots, flow and networks."""
+"""Does flowing MNIST to k Fashion-MNIST images of each class help a classifier? Paired over draws of the shots.
 
-import statistics
+The flow's length is chosen on 2,000 training images that are no shots. The figures are for the test split, in per cent.
+"""
+
 from itertools import product
 from pathlib import Path
 
 import numpy as np
+import torch
 from _common import fit, in_parallel, parser, print_table
 
 from sw_lightning import DatasetFlow
 from sw_lightning.datamodules import Labelled, open_labelled
-from sw_lightning.recipes._kshot import kshot_accuracies
+from sw_lightning.labelled import classify
 
-METHODS = ("swb1dg", "sotdd")
+LENGTHS, UPDATES, VALIDATION_ROWS = (20, 80, 300), 1600, 2000
 
 
-def run(
-    mnist: Path, fashion: Path, steps: int, networks: int, device: str, k: int, method: str, seed: int
-) -> dict[str, list[float]]:
-    source, target = open_labelled(mnist, shots=200, seed=seed).train, open_labelled(fashion, shots=k, seed=seed)
-    flow = DatasetFlow(*source, *target.train, distance=method, seed=seed)
-    fit(flow, None, steps, device=device)
-    flowed = Labelled(flow.particles.detach().cpu().clamp(0, 1), np.array(flow.matched_labels()))
-    seeds = range(networks * seed, networks * (seed + 1))
-    return kshot_accuracies(flowed, target.train, target.test, 50, seeds, device, baselines=method == METHODS[0])
+def run(mnist: Path, fashion: Path, method: str, device: str, k: int, draw: int) -> np.ndarray:
+    """Validation and test accuracy: of the shots alone, and then with each length of flow."""
+    source, target = open_labelled(mnist, shots=200, seed=draw).train, open_labelled(fashion, shots=k, seed=draw)
+    others = open_labelled(fashion, max_samples=VALIDATION_ROWS, seed=10**6).train
+    fresh = (torch.cdist(others.points.flatten(1), target.train.points.flatten(1)).amin(1) > 0.1).numpy()
+    rows, truth = torch.cat([others.points[fresh], target.test.points]), np.r_[others.labels[fresh], target.test.labels]
+    sets = [target.train]
+    for steps in LENGTHS:
+        flow = DatasetFlow(*source, *target.train, distance=method, seed=draw)
+        fit(flow, None, steps, device=device)
+        points = torch.cat([target.train.points, flow.particles.detach().cpu().clamp(0, 1)])
+        sets.append(Labelled(points, np.r_[target.train.labels, np.array(flow.matched_labels())]))
+    right = np.array([classify(train, rows, UPDATES, draw, device) == truth for train in sets])
+    return 100 * np.stack([part.mean(1) for part in np.split(right, [fresh.sum()], axis=1)])
+
+
+def with_error(values: np.ndarray) -> str:
+    return f"{values.mean():.1f} ± {values.std(ddof=1) / len(values) ** 0.5:.1f}"
 
 
 def main() -> None:
     flags = parser(__doc__)
     flags.add_argument("--fashion", type=Path, required=True, help="the IDX files of Fashion-MNIST, both splits")
-    flags.add_argument("--shots", type=int, nargs="+", default=[1, 5, 10, 100])
-    flags.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    flags.add_argument("--networks", type=int, default=2)
-    flags.add_argument("--steps", type=int, default=1000)
+    flags.add_argument("--shots", type=int, nargs="+", default=[1, 5])
+    flags.add_argument("--draws", type=int, default=10)
+    flags.add_argument("--method", default="swb1dg")
     options = flags.parse_args()
-    shared = (options.data / "mnist", options.fashion, options.steps, options.networks, options.device)
-    cases = product(options.shots, METHODS, options.seeds)
-    results = in_parallel(run, [(*shared, *case) for case in cases], options.workers)
-
-    def cell(k: int, method: str, name: str) -> str:
-        values = [100 * value for seed in options.seeds for value in results[*shared, k, method, seed][name]]
-        return f"{statistics.mean(values):.1f} ± {statistics.pstdev(values):.1f}"
-
-    columns = [(METHODS[0], "shots_only"), (METHODS[0], "shots_only_equal_updates"), *product(METHODS, ["with_flowed"])]
-    rows = ([k, *(cell(k, *column) for column in columns)] for k in options.shots)
-    print_table(["k", "Shots only", "Shots only, equal updates", *METHODS], rows)
+    shared = (options.data / "mnist", options.fashion, options.method, options.device)
+    cases = product(options.shots, range(options.draws))
+    results, rows = in_parallel(run, [(*shared, *case) for case in cases], options.workers), []
+    for k in options.shots:
+        validation, test = np.stack([results[*shared, k, draw] for draw in range(options.draws)], axis=1)
+        chosen = 1 + validation[:, 1:].mean(0).argmax()
+        columns = (test[:, 0], test[:, chosen], test[:, chosen] - test[:, 0])
+        rows.append([k, LENGTHS[chosen - 1], *map(with_error, columns), f"{test[:, chosen].std(ddof=1):.1f}"])
+    print_table(
+        ["k", "Steps", "Shots alone, equal updates", "With the flow", "Paired gain", "Spread of one draw"], rows
+    )
 
 
 if __name__ == "__main__":

@@ -1,20 +1,21 @@
 """Time the loss and its backward pass beside POT, a plain torch.sort loss and the projections alone.
 
-The contenders take turns within one run, and their values are checked against each other first.
+The contenders take turns in single calls, so that each follows other work, as it does in training. Their values are
+checked against each other first.
 """
 
 import argparse
 import multiprocessing
 import resource
-import statistics
-import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import ot
 import torch
+from _common import interleaved_ms, print_table
 from matplotlib.figure import Figure
 from torch import Tensor
 
@@ -33,14 +34,15 @@ class Case(NamedTuple):
 
 
 CASES = [
-    Case(300, 100, 50),
-    Case(3000, 3, 50),
-    Case(2048, 512, 50),
-    Case(2048, 512, 1000),
+    Case(320, 90, 50),
+    Case(3100, 3, 48),
+    Case(2000, 500, 50),
+    Case(2000, 500, 900),
     Case(100_000, 3, 50),
     Case(3000, 3, 50, 2000),
 ]
 GPU_CASES = [Case(8192, 512, 1000), Case(1_000_000, 3, 50)]
+_PARTS = ("speed", "batches", "cliffs", "memory", "scaling")
 Contender = Callable[[Tensor | None], Tensor]
 
 
@@ -76,20 +78,8 @@ def contenders(case: Case, device: str) -> tuple[Tensor, dict[str, Contender]]:
         left, right = project(given)
         return left.sum() + right[0, 0]
 
-    found = {"ours": ours("auto"), "portable": ours("portable"), "POT": pot, "projections": projections}
+    found = {"ours": ours("auto"), "portable": ours("portable"), "projections": projections, "POT": pot}
     return x, found if case.weighted_against else {**found, "torch.sort": plain}
-
-
-def seconds(x: Tensor, contender: Contender, repeats: int) -> float:
-    """The mean time of loss plus backward."""
-    wait = torch.cuda.synchronize if x.is_cuda else lambda: None
-    wait()
-    start = time.perf_counter()
-    for _ in range(repeats):
-        x.grad = None
-        contender(None).backward()
-    wait()
-    return (time.perf_counter() - start) / repeats
 
 
 def measure(case: Case, device: str, rounds: int, names: list[str] | None = None) -> dict[str, float]:
@@ -101,26 +91,29 @@ def measure(case: Case, device: str, rounds: int, names: list[str] | None = None
     tolerances = {"POT": 1e-2 if case.n >= 10**6 else 2e-3}
     if any(abs(value / values["ours"] - 1) > tolerances.get(name, 1e-4) for name, value in values.items()):
         raise SystemExit(f"the values disagree at {case}: {values}")
-    for contender in found.values():
-        seconds(x, contender, 1)
-    repeats = {name: max(1, round(0.1 / seconds(x, contender, 1))) for name, contender in found.items()}
-    times = [{name: seconds(x, found[name], repeats[name]) for name in found} for _ in range(rounds)]
-    return {name: 1000 * statistics.median(turn[name] for turn in times) for name in found}
+    # Quick cases get more rounds.
+    more = max(1, min(8, 10**6 // (case.n * case.slices)))
+    return interleaved_ms({name: partial(step, x, contender) for name, contender in found.items()}, rounds * more)
+
+
+def step(x: Tensor, contender: Contender) -> None:
+    x.grad = None
+    contender(None).backward()
 
 
 def peak_megabytes(case: Case, device: str, name: str) -> float:
     """Peak memory beyond the inputs. On a CPU it is read from the process's high-water mark, so start a new one."""
     small_x, small = contenders(Case(20_000, 2, 2, case.weighted_against), device)
-    seconds(small_x, small[name], 1)
+    step(small_x, small[name])
     x, found = contenders(case, device)
     if x.is_cuda:
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-        seconds(x, found[name], 1)
+        step(x, found[name])
         return (torch.cuda.max_memory_allocated() - before) / 1e6
     Path("/proc/self/clear_refs").write_text("5")
     before = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
-    seconds(x, found[name], 1)
+    step(x, found[name])
     peak = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmHWM"))
     return (int(peak.split()[1]) * 1024 - before) / 1e6
 
@@ -133,6 +126,43 @@ def report_speed(device: str, rounds: int) -> None:
         cells = [f"{ms[name]:.4g}" if name in ms else "" for name in columns]
         cells += [f"{ms[name] / ms['ours']:.1f}" if name in ms else "" for name in ("POT", "torch.sort")]
         print(f"| {case} | {' | '.join(cells)} |", flush=True)
+
+
+def report_batches(device: str, rounds: int) -> None:
+    def compare(pairs: int, n: int) -> list[object]:
+        x, y = torch.randn(pairs, n, 3, device=device, requires_grad=True), torch.randn(pairs, n, 3, device=device)
+
+        def plain(_: object) -> Tensor:
+            directions = torch.nn.functional.normalize(torch.randn(100, 3, device=device))
+            return ((directions @ x.mT).sort().values - (directions @ y.mT).sort().values).square().mean()
+
+        ours = partial(step, x, lambda _: sliced_wasserstein(x, y, num_slices=100).mean())
+        ms = interleaved_ms({"ours": ours, "plain": partial(step, x, plain)}, rounds)
+        return [f"{pairs} of {n}", ms["ours"], ms["plain"], ms["plain"] / ms["ours"]]
+
+    print_table(["Clouds (d = 3, L = 100)", "ours", "torch.sort", "Ratio"], [compare(32, 2000), compare(512, 60)])
+
+
+def report_cliffs(device: str, rounds: int) -> None:
+    def normal(n: int = 8192) -> Tensor:
+        return torch.randn(n, 3, device=device)
+
+    kinds: dict[str, Callable[[], Tensor]] = {
+        "8,192 normal points": normal,
+        "8,400 normal points": lambda: normal(8400),
+        "Cauchy tails": lambda: normal() / normal().norm(dim=1, keepdim=True) / normal()[:, :1],
+        "Log-normal, sigma 2": lambda: (2 * normal()).exp(),
+        "One outlier at 1e6": lambda: normal().index_fill_(0, torch.tensor([7], device=device), 1e6),
+        "Ties: whole numbers": lambda: normal().round(),
+        "Ties: each point 8 times": lambda: normal(1024).repeat(8, 1)[torch.randperm(8192)],
+    }
+    torch.manual_seed(0)
+    pairs = {name: (make().requires_grad_(), make()) for name, make in kinds.items()}
+    calls = {name: lambda x=x, y=y: step(x, lambda _: sliced_wasserstein(x, y)) for name, (x, y) in pairs.items()}
+    ms = interleaved_ms(calls, 8 * rounds)
+    print_table(
+        ["Data (d = 3, L = 50)", "ms", "Times the first"], ([name, t, t / ms[next(iter(ms))]] for name, t in ms.items())
+    )
 
 
 def report_memory(device: str) -> None:
@@ -172,7 +202,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--only", choices=["speed", "memory", "scaling"])
+    parser.add_argument("--only", choices=_PARTS, nargs="+", default=_PARTS)
     parser.add_argument("--plot", type=Path, help="where to save the scaling plot")
     options = parser.parse_args()
     if options.device == "cuda" and not torch.cuda.is_available():
@@ -180,11 +210,15 @@ def main() -> None:
         return
     hardware = torch.cuda.get_device_name() if options.device == "cuda" else f"{torch.get_num_threads()} CPU threads"
     print(f"{hardware}, torch {torch.__version__}, POT {ot.__version__}, float32, median ms\n")
-    if options.only in (None, "speed"):
+    if "speed" in options.only:
         report_speed(options.device, options.rounds)
-    if options.only in (None, "memory"):
+    if "batches" in options.only:
+        report_batches(options.device, options.rounds)
+    if "cliffs" in options.only:
+        report_cliffs(options.device, options.rounds)
+    if "memory" in options.only:
         report_memory(options.device)
-    if options.only in (None, "scaling"):
+    if "scaling" in options.only:
         report_scaling(options.device, options.rounds, options.plot)
 
 

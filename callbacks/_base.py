@@ -6,26 +6,68 @@ from typing import TYPE_CHECKING, Any
 
 import lightning.pytorch
 import torch
+from lightning.pytorch import LightningModule, Trainer
+
+from sw_lightning._spawned import ReturnsResults
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 if TYPE_CHECKING or find_spec("pytorch_lightning") is None:
-    EitherCallback = lightning.pytorch.Callback
+    _Either = lightning.pytorch.Callback
 else:
     import pytorch_lightning
 
-    class EitherCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):
+    class _Either(lightning.pytorch.Callback, pytorch_lightning.Callback):
         pass
 
 
-def log_scalars(trainer: Any, scalars: Mapping[str, float]) -> None:
+class EitherCallback(_Either, ReturnsResults):
+    """Its state reaches the parent process after ``ddp_spawn`` or ``ddp_notebook``, and a copy holds no hooks."""
+
+    _NOT_COPIED: tuple[str, ...] = ()
+
+    def __init__(self) -> None:
+        self._expect_results()
+
+    def _let_go(self) -> None:
+        """Remove whatever was attached for training."""
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._let_go()
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._let_go()
+        if stage == "fit":
+            self._send_results(trainer, self.state_dict)
+
+    def _take_results(self, results: dict[str, Any]) -> None:
+        if results:
+            self.load_state_dict(results)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self._with_origin(vars(self) | dict.fromkeys(self._NOT_COPIED))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._expect_results()
+
+
+def log_scalars(trainer: Trainer, scalars: Mapping[str, float]) -> None:
     """Write to every logger at the current step, and make the values available to other callbacks."""
     trainer.callback_metrics.update({name: torch.tensor(value) for name, value in scalars.items()})
     for logger in trainer.loggers:
         logger.log_metrics(dict(scalars), step=trainer.global_step)
 
 
-def log_figure(trainer: Any, name: str, draw: Callable[[], Any]) -> None:
+def log_figure(trainer: Trainer, name: str, draw: Callable[[], "Figure"]) -> None:
     """Send a matplotlib figure to the loggers that take one. Without any, it is never drawn."""
     if trainer.is_global_zero:
-        for logger in trainer.loggers:
-            if hasattr(logger.experiment, "add_figure"):
-                logger.experiment.add_figure(name, draw(), trainer.global_step, close=False)
+        for writer in writers(trainer, "add_figure"):
+            writer.add_figure(name, draw(), trainer.global_step, close=False)
+
+
+def writers(trainer: Trainer, method: str) -> list[Any]:
+    """The loggers' own writers that have this method, as TensorBoard's does."""
+    found = [getattr(logger, "experiment", None) for logger in trainer.loggers]
+    return [writer for writer in found if hasattr(writer, method)]

@@ -1,43 +1,23 @@
-"""Find the loss, the optimiser and the samples in a project that knows nothing of this package."""
+"""What the callback's arguments name: a loss in the model, or samples in the batch."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from sw_lightning.loss import SlicedWassersteinLoss
 
 Samples = Callable[[Any], Any] | str | int
 
 
-def find_loss(model: nn.Module, chosen: SlicedWassersteinLoss | str | None) -> SlicedWassersteinLoss | None:
+def held_losses(model: nn.Module, chosen: SlicedWassersteinLoss | str | None) -> list[SlicedWassersteinLoss]:
     if isinstance(chosen, SlicedWassersteinLoss):
-        return chosen
+        return [chosen]
     found = {name: module for name, module in model.named_modules() if isinstance(module, SlicedWassersteinLoss)}
-    if chosen is not None:
-        if chosen not in found:
-            raise ValueError(f"loss={chosen!r} is no SlicedWassersteinLoss of the model, which holds {list(found)}")
-        return found[chosen]
-    if len(found) > 1:
-        raise ValueError(
-            f"the model holds several SW losses, {list(found)}; name the one that trains it, "
-            f"as in ESSFCallback(loss={next(iter(found))!r})"
-        )
-    return next(iter(found.values()), None)
-
-
-def find_optimizer(optimizers: Sequence[Optimizer], chosen: int | None) -> Optimizer:
-    names = [type(optimizer).__name__ for optimizer in optimizers]
-    if chosen is None and len(optimizers) > 1:
-        raise ValueError(
-            f"the model has several optimisers, {names}; give the index of the one that follows the SW loss, "
-            "as in ESSFCallback(optimizer=0)"
-        )
-    if (chosen or 0) >= len(optimizers):
-        raise ValueError(f"optimizer={chosen} is out of range; the model's optimisers are {names}, counted from 0")
-    return optimizers[chosen or 0]
+    if chosen is not None and chosen not in found:
+        raise ValueError(f"loss={chosen!r} is no SlicedWassersteinLoss of the model, which holds {list(found)}")
+    return list(found.values()) if chosen is None else [found[chosen]]
 
 
 def find_samples(batch: Any, chosen: Samples | None, width: int | None) -> dict[str, Tensor]:
@@ -56,7 +36,9 @@ def find_samples(batch: Any, chosen: Samples | None, width: int | None) -> dict[
             for name, rows in _tensors(batch, "batch")
             if rows.is_floating_point() or (rows.dtype == torch.uint8 and rows.ndim > 2)
         }
-    clouds = {name: rows.flatten(1) for name, rows in found.items() if rows.ndim > 1}
+    clouds = {
+        name: rows.flatten(1) for name, rows in found.items() if rows.ndim > 1 and not rows.is_sparse and rows.numel()
+    }
     clouds = {name: rows for name, rows in clouds.items() if rows.shape[1] == width} or clouds
     if len({rows.shape[1] for rows in clouds.values()}) != 1:
         raise ValueError(

@@ -1,15 +1,16 @@
-"""Pictures of what a translator or generator makes."""
+"""Pictures of what a module makes."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
+from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
-from sw_lightning._checks import as_tensor
-from sw_lightning._figures import clouds_figure, image_grid, principal_plane
-from sw_lightning.callbacks._base import log_figure
-from sw_lightning.callbacks._evaluation import EvaluatingCallback
+from sw_lightning._checks import Array, as_tensor
+from sw_lightning._figures import clouds_figure, labelled_grid, principal_plane
+from sw_lightning.callbacks._base import log_figure, writers
+from sw_lightning.callbacks._evaluation import EvaluatingCallback, Maker
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -18,49 +19,62 @@ _COLUMNS = 12
 
 
 class SamplePictures(EvaluatingCallback):
-    """Logs source, output and target in their principal plane and, given a decoder, as images.
+    """Logs source, output and target in their principal plane and, given a decoder, as rows of images with their names.
+
+    With no arguments it draws the clouds that the module's SW loss compares.
 
     Args:
-        source: Rows to translate, shape (n, d). None for a generator.
-        target: Target rows, shape (m, d).
+        source: Rows to translate, shape (n, d), or their file. None for a generator.
+        target: Target rows, shape (m, d), or their file.
         decoder: Turns latents of shape (N, d), on the CPU, into images of shape (N, H, W) or (N, C, H, W).
         value_range: The decoder's values for black and white.
+        samples: A function that makes the outputs. It gets the module, if it takes an argument.
     """
 
     def __init__(
         self,
-        source: Any,
-        target: Any,
-        decoder: Callable[[Tensor], Any] | None = None,
+        source: Any = None,
+        target: Any = None,
+        decoder: Callable[[Tensor], Array] | None = None,
         value_range: tuple[float, float] = (0.0, 1.0),
+        *,
+        samples: Maker | None = None,
     ) -> None:
-        super().__init__(source, target)
+        super().__init__(source, target, samples)
         self._decoder, self._value_range = decoder, value_range
-        self._plane = principal_plane(*(rows for rows in (self._source, self._target) if rows is not None))
+        self._plane: Tensor | None = None
 
-    def clouds(self, pl_module: Any) -> "Figure":
+    def _shown(self, outputs: Tensor, target: Tensor) -> dict[str, Tensor]:
+        if self._source is None or self._source[0].numel() != target.shape[1]:
+            return {"generated": outputs.cpu(), "target": target.cpu()}
+        return {"source": self._source.flatten(1).cpu(), "translated": outputs.cpu(), "target": target.cpu()}
+
+    def clouds(self, pl_module: LightningModule) -> "Figure":
         """The scatter plots, as a matplotlib figure."""
-        outputs = self._outputs(pl_module)
-        shown = {"generated": outputs} if self._source is None else {"source": self._source, "translated": outputs}
-        return clouds_figure({**shown, "target": self._target}, self._plane)
+        return self._scatter(self._shown(*self._pairs(pl_module)[0]))
 
-    def images(self, pl_module: Any) -> Tensor | None:
+    def images(self, pl_module: LightningModule) -> Tensor | None:
         """A uint8 picture (H, W, 3) whose rows are source and translation, or samples, and then the target."""
-        if self._decoder is None:
-            return None
-        outputs = self._outputs(pl_module).cpu()
-        columns = min(_COLUMNS, len(outputs), len(self._target))
-        if self._source is None:
-            rows = [outputs[: columns * min(4, len(outputs) // columns)]]
-        else:
-            rows = [self._source[:columns].flatten(1), outputs[:columns]]
-        with torch.no_grad():
-            latents = torch.cat([*rows, self._target[:columns]])
-            decoded = torch.cat([as_tensor(self._decoder(part)).cpu() for part in latents.split(columns)])
-        return image_grid(decoded, columns, self._value_range)
+        return None if self._decoder is None else self._grid(self._shown(*self._pairs(pl_module)[0]))
 
-    def _evaluate(self, trainer: Any, pl_module: Any, outputs: Tensor) -> None:
-        log_figure(trainer, "samples/clouds", lambda: self.clouds(pl_module))
-        for logger in trainer.loggers:
-            if hasattr(logger.experiment, "add_image") and (grid := self.images(pl_module)) is not None:
-                logger.experiment.add_image("samples/images", grid, trainer.global_step, dataformats="HWC")
+    def _scatter(self, shown: dict[str, Tensor]) -> "Figure":
+        if self._plane is None:
+            self._plane = principal_plane(*(shown[name] for name in ("source", "target") if name in shown))
+        return clouds_figure(shown, self._plane)
+
+    def _grid(self, shown: dict[str, Tensor]) -> Tensor:
+        assert self._decoder is not None
+        columns = min(_COLUMNS, *map(len, shown.values()))
+        rows = []
+        for name, cloud in shown.items():
+            for part in cloud[: columns * min(4 if name == "generated" else 1, len(cloud) // columns)].split(columns):
+                with torch.no_grad():
+                    rows.append((name, as_tensor(self._decoder(part.float())).cpu()))
+        return labelled_grid(rows, self._value_range)
+
+    def _evaluate(self, trainer: Trainer, pairs: list[tuple[Tensor, Tensor]], is_start: bool) -> dict[str, float]:
+        shown = self._shown(*pairs[0])
+        log_figure(trainer, "samples/clouds", lambda: self._scatter(shown))
+        for writer in writers(trainer, "add_image") if self._decoder is not None else []:
+            writer.add_image("samples/images", self._grid(shown), trainer.global_step, dataformats="HWC")
+        return {}

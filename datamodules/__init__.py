@@ -1,26 +1,27 @@
 """Datamodules for latents, labelled images, colour clouds and toy shapes, and the readers behind them."""
 
-from sw_lightning.datamodules._arrays import MAX_ARRAY_BYTES, read_points
 from sw_lightning.datamodules._colors import ColorCloudDataModule
 from sw_lightning.datamodules._ffhq import FFHQLatentsDataModule
 from sw_lightning.datamodules._flows import FlowDataModule, ImageFlowDataModule
 from sw_lightning.datamodules._image_folder import ImageFolderDataModule
-from sw_lightning.datamodules._labelled import Labelled, LabelledDataModule
+from sw_lightning.datamodules._labelled import LabelledDataModule
 from sw_lightning.datamodules._labelled_file import LabelledFileDataModule
-from sw_lightning.datamodules._labelled_names import open_labelled
+from sw_lightning.datamodules._labelled_names import match_columns, open_labelled
 from sw_lightning.datamodules._pairs import CloudsDataModule
-from sw_lightning.datamodules._photos import MAX_PIXELS, Photo, read_photo
 from sw_lightning.datamodules._public_sets import (
     CIFARDataModule,
     DigitsDataModule,
     FashionMNISTDataModule,
     MNISTDataModule,
 )
-from sw_lightning.datamodules._toys import ToyFlowDataModule, three_rings
+from sw_lightning.datamodules._toys import TOY_SHAPES, ToyFlowDataModule, three_rings
+from sw_lightning.files import MAX_ARRAY_BYTES, MAX_PIXELS, Photo, read_photo, read_points
+from sw_lightning.labelled import Labelled
 
 __all__ = [
     "MAX_ARRAY_BYTES",
     "MAX_PIXELS",
+    "TOY_SHAPES",
     "CIFARDataModule",
     "CloudsDataModule",
     "ColorCloudDataModule",
@@ -36,6 +37,7 @@ __all__ = [
     "MNISTDataModule",
     "Photo",
     "ToyFlowDataModule",
+    "match_columns",
     "open_labelled",
     "read_photo",
     "read_points",

@@ -6,10 +6,10 @@ import numpy as np
 from torch import Tensor
 
 from sw_lightning._checks import check_count
-from sw_lightning.datamodules._arrays import FileName
+from sw_lightning._paths import FileName
+from sw_lightning.color import Look
 from sw_lightning.datamodules._flows import FlowDataModule
-from sw_lightning.datamodules._photos import Photo, read_photo
-from sw_lightning.datamodules._recolor import recolor
+from sw_lightning.files import Photo, read_photo
 
 _MOST_COLORS = 20_000
 _FITTED_PIXELS = 60_000
@@ -56,7 +56,13 @@ class ColorCloudDataModule(FlowDataModule):
         start, start_counts = _palette(self.source_photo, source, colors, seed)
         end, end_counts = _palette(self.target_photo, target, colors, seed)
         super().__init__(start, end, *(() if equal_weights else (start_counts, end_counts)))
-        self.name = name
+        self.name, self._quantising = name, (colors, seed)
+        self._source_palette, self._target_palette = (start, start_counts), (end, end_counts)
+
+    def palettes(self, photo: Photo) -> FlowDataModule:
+        """Any picture's colours beside the target's, quantised alike and weighted by their pixels, to be measured."""
+        own = self._source_palette if photo is self.source_photo else _palette(photo, "it", *self._quantising)
+        return FlowDataModule(own[0], self._target_palette[0], own[1], self._target_palette[1])
 
     def recolor(self, particles: Tensor, strength: float = 1.0, smoothing: float = 12.0) -> Photo:
         """The source picture at full resolution, with each pixel moved as the colours near its own were.
@@ -66,13 +72,7 @@ class ColorCloudDataModule(FlowDataModule):
             strength: The share of the move that is made, from 0 to 1.
             smoothing: The width, in levels, over which neighbouring colours share their moves.
         """
-        if particles.shape != self.source.shape:
-            raise ValueError(
-                f"particles has shape {tuple(particles.shape)}; give the flowed {tuple(self.source.shape)}"
-            )
-        moves = particles.detach().cpu().float() - self.source
-        rgb = recolor(self.source_photo.rgb, self.source, moves, self.source_weights, strength, smoothing)
-        return Photo(rgb, self.source_photo.alpha)
+        return Look.fit(self.source, particles, self.source_weights, smoothing)(self.source_photo, strength)
 
 
 def _palette(photo: Photo, name: FileName, most: int | None, seed: int) -> tuple[np.ndarray, np.ndarray]:

@@ -1,7 +1,6 @@
 """Downloads that leave a whole, readable file or none."""
 
 import http.client
-import os
 import shutil
 import urllib.request
 from pathlib import Path
@@ -9,14 +8,9 @@ from pathlib import Path
 from tqdm.auto import tqdm
 
 from sw_lightning._atomic import replacing
-from sw_lightning.datamodules._arrays import read_arrays
+from sw_lightning.files import read_arrays
 
 _TIMEOUT_SECONDS = 60
-
-
-def default_data_folder() -> Path:
-    """Where downloads go: ``$XDG_CACHE_HOME/sw-lightning``, or ``~/.cache/sw-lightning``."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "sw-lightning"
 
 
 def download_array(url: str, path: Path) -> None:

@@ -9,10 +9,11 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
 from sw_lightning._checks import choose
-from sw_lightning.datamodules._arrays import FileName, naming, read_arrays, read_points, tidy_labels
+from sw_lightning._paths import FileName, cache_folder, naming
 from sw_lightning.datamodules._demo_latents import demo_latents
-from sw_lightning.datamodules._download import default_data_folder, download_array
-from sw_lightning.datamodules._pairs import CloudsDataModule, Points, Split
+from sw_lightning.datamodules._download import download_array
+from sw_lightning.datamodules._pairs import CloudsDataModule, Split
+from sw_lightning.files import ColumnChoice, Points, read_arrays, read_points, tidy_labels
 
 DEMO_NAME = "built-in demo latents (synthetic, not FFHQ)"
 _DRIVE = "https://drive.usercontent.google.com/download?export=download&confirm=t&id="
@@ -64,14 +65,23 @@ class FFHQLatentsDataModule(CloudsDataModule):
         held_out: float = 1 / 7,
         steps_per_epoch: int | None = None,
         seed: int = 0,
+        validation: float | None = None,
+        choice: ColumnChoice | None = None,
     ) -> None:
         super().__init__(
-            source, target, batch_size=batch_size, held_out=held_out, steps_per_epoch=steps_per_epoch, seed=seed
+            source,
+            target,
+            batch_size=batch_size,
+            held_out=held_out,
+            steps_per_epoch=steps_per_epoch,
+            seed=seed,
+            validation=validation,
+            choice=choice,
         )
         self.task = choose("task", task, _TASKS)
         self._download, self._mirror = download, mirror
         self._own = source is not None or target is not None
-        self._folder = default_data_folder() / "ffhq" if data_dir is None else Path(data_dir).expanduser()
+        self._folder = cache_folder() / "ffhq" if data_dir is None else Path(data_dir).expanduser()
         self.is_demo = not (self._own or download or data_dir is not None or (self._folder / "latents.npy").exists())
         if not self._own:
             self.name = f"{DEMO_NAME if self.is_demo else self._folder}, {self.task}"
@@ -98,15 +108,18 @@ class FFHQLatentsDataModule(CloudsDataModule):
         else:
             latents = read_points(self._folder / "latents.npy")
         source, target = _TASKS[self.task]
-        return self._subset(latents, labels, source) if source else None, self._subset(latents, labels, target)
+        return self._subset(latents, labels, source, "source") if source else None, self._subset(
+            latents, labels, target, "target"
+        )
 
-    def _subset(self, latents: Tensor, labels: dict[str, np.ndarray], subset: str | None) -> Split:
+    def _subset(self, latents: Tensor, labels: dict[str, np.ndarray], subset: str | None, side: str) -> Split:
         chosen = torch.ones(len(latents), dtype=torch.bool)
         if subset is not None:
             kind, belongs = _SUBSETS[subset]
             chosen = torch.from_numpy(belongs(labels[kind] if labels else self._read_labels(kind, len(latents))))
         held = torch.arange(len(latents)) >= len(latents) - round(self.held_out * len(latents))
         split = Split(latents[chosen & ~held], latents[chosen & held])
+        self.held_out_rows[side] = (chosen & held).nonzero()[:, 0]
         if min(map(len, split)) < 2:
             raise ValueError(
                 f"{self._folder} has {len(split.train)} training and {len(split.held_out)} held-out rows of "

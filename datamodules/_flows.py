@@ -10,9 +10,9 @@ from torch import Tensor
 from sw_lightning._checks import check_count, normalised_weights
 from sw_lightning._loaders import Repeated, flow_target_loader
 from sw_lightning._random import derived_generator
-from sw_lightning.datamodules._arrays import check_same_width, points_from
 from sw_lightning.datamodules._labelled import LabelledDataModule
-from sw_lightning.datamodules._pairs import Points, describe
+from sw_lightning.datamodules._pairs import describe
+from sw_lightning.files import ColumnChoice, Points, read_matched, read_rows
 
 
 class FlowDataModule(LightningDataModule):
@@ -23,6 +23,7 @@ class FlowDataModule(LightningDataModule):
         target: The same, with m rows.
         source_weights: A file or an array of n weights. None means equal weights.
         target_weights: Likewise.
+        choice: Which columns of tables to read. The target's are matched to the source's by name.
 
     Attributes:
         name: What the data is, for reports.
@@ -31,17 +32,24 @@ class FlowDataModule(LightningDataModule):
         source_weights: Shape (n,), summing to one, or None.
         target_weights: Likewise.
         row_shape: The shape that a source row was given in.
+        columns: The features' names, or None if they have none.
     """
 
     name: str
 
     def __init__(
-        self, source: Points, target: Points, source_weights: Points | None = None, target_weights: Points | None = None
+        self,
+        source: Points,
+        target: Points,
+        source_weights: Points | None = None,
+        target_weights: Points | None = None,
+        *,
+        choice: ColumnChoice | None = None,
     ) -> None:
         super().__init__()
         self.name = describe(source, target)
-        start, end = points_from(source, "source", flatten=False), points_from(target, "target")
-        check_same_width(start, end)
+        first, second = read_matched([source, target], choice)
+        start, end, self.columns = first.points, second.points.flatten(1), first.columns
         self.source, self.target, self.row_shape = start.flatten(1), end, tuple(start.shape[1:])
         self.source_weights = _weights("source_weights", source_weights, len(start))
         self.target_weights = _weights("target_weights", target_weights, len(end))
@@ -54,7 +62,9 @@ def _weights(name: str, given: Points | None, count: int) -> Tensor | None:
     return (
         None
         if given is None
-        else normalised_weights(name, points_from(given, name).squeeze(1), count, torch.device("cpu"))
+        else normalised_weights(
+            name, read_rows(given, role=name).points.flatten(1).squeeze(1), count, torch.device("cpu")
+        )
     )
 
 

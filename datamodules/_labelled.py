@@ -1,7 +1,7 @@
 """What all labelled data sets share: class filters, subsets, k-shot samples and loaders."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,13 +10,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, TensorDataset
 
 from sw_lightning._checks import check_count
-
-
-class Labelled(NamedTuple):
-    """float32 rows, and one label for each. Images have shape (N, C, H, W) and values from 0 to 1."""
-
-    points: Tensor
-    labels: np.ndarray
+from sw_lightning.labelled import Labelled
 
 
 class LabelledDataModule(LightningDataModule):
@@ -32,12 +26,15 @@ class LabelledDataModule(LightningDataModule):
     Attributes:
         name: What the data is, for reports.
         train: After ``setup``, the chosen rows, in their original order.
+        train_rows: Their places in the whole set, counted from 0.
         test: The set's own test split, or else the rows that were not chosen. It may be empty.
         classes: After ``setup``, the labels, sorted. A class number is a place in this list.
+        columns: After ``setup``, a table's features by name, or None.
     """
 
     name: str
     train: Labelled
+    train_rows: list[int]
     test: Labelled
 
     def __init__(
@@ -57,6 +54,7 @@ class LabelledDataModule(LightningDataModule):
         self._wanted = None if classes is None else [str(label).strip().lower() for label in classes]
         self.shots, self.max_samples, self.batch_size, self.seed = shots, max_samples, batch_size, seed
         self.classes: list[Any] = []
+        self.columns: list[str] | None = None
 
     def _read(self) -> tuple[Labelled, Labelled | None]:
         """All training rows, and the test split if there is one. Images may still be bytes."""
@@ -74,7 +72,7 @@ class LabelledDataModule(LightningDataModule):
             self.classes = [label for label in self.classes if str(label) in self._wanted]
         allowed = np.isin(whole.labels, self.classes)
         chosen = self._choose(whole.labels, allowed)
-        self.train = _rows(whole, chosen)
+        self.train, self.train_rows = _rows(whole, chosen), np.flatnonzero(chosen).tolist()
         self.test = _rows(whole, allowed & ~chosen) if test is None else _rows(test, np.isin(test.labels, self.classes))
 
     def _choose(self, labels: np.ndarray, allowed: np.ndarray) -> np.ndarray:

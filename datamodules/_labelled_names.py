@@ -1,9 +1,10 @@
 """From what a user types to a labelled datamodule."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from sw_lightning.datamodules._arrays import FileName, split_key
+from sw_lightning._paths import FileName, split_key
 from sw_lightning.datamodules._image_folder import ImageFolderDataModule
 from sw_lightning.datamodules._labelled import LabelledDataModule
 from sw_lightning.datamodules._labelled_file import LabelledFileDataModule
@@ -13,12 +14,18 @@ from sw_lightning.datamodules._public_sets import (
     FashionMNISTDataModule,
     MNISTDataModule,
 )
+from sw_lightning.files import ColumnChoice, Rows, aligned
 
 _NAMES = ("digits", "mnist", "fashion-mnist", "cifar10", "cifar100")
 
 
 def open_labelled(
-    name: FileName, *, download: bool = False, image_size: int | None = None, **selection: Any
+    name: FileName,
+    *,
+    download: bool = False,
+    image_size: int | None = None,
+    choice: ColumnChoice | None = None,
+    **selection: Any,
 ) -> LabelledDataModule:
     """Read a labelled data set, and return its datamodule, already set up.
 
@@ -27,6 +34,7 @@ def open_labelled(
             "fashion-mnist", "cifar10" and "cifar100". A path that exists wins over a name.
         download: Fetch a named set if it is missing.
         image_size: For a folder of pictures.
+        choice: For a table: which columns to read, and which holds the labels.
         selection: See ``LabelledDataModule``.
     """
     path = split_key(name)[0]
@@ -34,12 +42,28 @@ def open_labelled(
     if path.is_dir():
         data = _from_folder(path, image_size, selection)
     elif path.exists():
-        data = LabelledFileDataModule(name, **selection)
+        data = LabelledFileDataModule(name, choice=choice, **selection)
     else:
         data = _from_name(str(name), download, selection)
     data.prepare_data()
     data.setup()
     return data
+
+
+def match_columns(sets: Sequence[LabelledDataModule]) -> None:
+    """Put the columns of set-up tables in the first one's order, by name.
+
+    Raises:
+        ValueError: If their names differ.
+    """
+    named = [data for data in sets if data.columns]
+    for data in named[1:]:
+        like = Rows(named[0].train.points, named[0].columns)
+        data.train, data.test = (
+            split._replace(points=aligned(Rows(split.points, data.columns), data.name, like, named[0].name).points)
+            for split in (data.train, data.test)
+        )
+        data.columns = like.columns
 
 
 def _from_folder(folder: Path, image_size: int | None, selection: dict[str, Any]) -> LabelledDataModule:

@@ -1,26 +1,25 @@
 """A source and a target cloud, each split for training and evaluation."""
 
+import os
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule
 from torch import Tensor
 
 from sw_lightning import _distributed as group
-from sw_lightning._checks import check_count
+from sw_lightning._checks import check_count, check_share
 from sw_lightning._loaders import Repeated
 from sw_lightning._random import derived_generator
-from sw_lightning.datamodules._arrays import FileName, check_same_width, points_from
 from sw_lightning.datamodules._stream import RandomBatches
+from sw_lightning.files import ColumnChoice, Points, read_matched
 
-Points = FileName | Tensor | np.ndarray
 _LEAST_ROWS = 4
 
 
 def describe(*clouds: Points | None) -> str:
     given = [cloud for cloud in clouds if cloud is not None]
-    return " to ".join("an array" if isinstance(cloud, Tensor | np.ndarray) else str(cloud) for cloud in given)
+    return " to ".join(str(cloud) if isinstance(cloud, str | os.PathLike) else "an array" for cloud in given)
 
 
 class Split(NamedTuple):
@@ -40,11 +39,16 @@ class CloudsDataModule(LightningDataModule):
         held_out: The share of each cloud kept for evaluation. It is a fixed random subset, in the original order.
         steps_per_epoch: None makes an epoch as many rows as the larger cloud.
         seed: Chooses the batches.
+        validation: The share of the training rows that no batch holds, so that a module can choose its weights on them.
+            None gives what the module asks for: a tenth with a preset, and else none.
+        choice: Which columns of tables to read. The target's are matched to the source's by name.
 
     Attributes:
         name: What the data is, for reports.
         source: After ``setup``, the source's ``train`` and ``held_out`` rows, or None.
         target: The same for the target.
+        columns: After ``setup``, the features' names, or None if they have none.
+        held_out_rows: For "source" and "target", which rows of the file were held out, counted from 0.
     """
 
     name: str
@@ -60,6 +64,8 @@ class CloudsDataModule(LightningDataModule):
         held_out: float = 1 / 7,
         steps_per_epoch: int | None = None,
         seed: int = 0,
+        validation: float | None = None,
+        choice: ColumnChoice | None = None,
     ) -> None:
         super().__init__()
         check_count("batch_size", batch_size, 2)
@@ -69,7 +75,12 @@ class CloudsDataModule(LightningDataModule):
         if not 0 < held_out < 1:
             raise ValueError(f"held_out must be a share between 0 and 1, got {held_out!r}")
         self.batch_size, self.held_out, self.steps_per_epoch, self.seed = batch_size, held_out, steps_per_epoch, seed
-        self._given = (source, target)
+        if validation is not None:
+            check_share("validation", validation)
+        self.validation = validation
+        self._given, self._choice = (source, target), choice
+        self.columns: list[str] | None = None
+        self.held_out_rows: dict[str, Tensor] = {}
         self.name = describe(source, target)
 
     def setup(self, stage: str | None = None) -> None:
@@ -79,17 +90,18 @@ class CloudsDataModule(LightningDataModule):
     def _load(self) -> tuple[Split | None, Split]:
         if self._given[1] is None:
             raise ValueError("a target is needed; give it as a file or an array")
-        source = None if self._given[0] is None else self._split(points_from(self._given[0], "source"), "source")
-        target = self._split(points_from(self._given[1], "target"), "target")
-        if source is not None:
-            check_same_width(source.train, target.train)
-        return source, target
+        given = {name: one for name, one in zip(("source", "target"), self._given, strict=True) if one is not None}
+        clouds = read_matched(list(given.values()), self._choice)
+        self.columns = clouds[0].columns
+        splits = {name: self._split(rows.points.flatten(1), name) for name, rows in zip(given, clouds, strict=True)}
+        return splits.get("source"), splits["target"]
 
     def _split(self, points: Tensor, name: str) -> Split:
         if len(points) < _LEAST_ROWS:
             raise ValueError(f"the {name} has {len(points)} rows; training and evaluation need at least {_LEAST_ROWS}")
         count = min(max(2, round(self.held_out * len(points))), len(points) - 2)
         held = torch.randperm(len(points), generator=derived_generator("held out")) < count
+        self.held_out_rows[name] = held.nonzero()[:, 0]
         return Split(points[~held], points[held])
 
     def _splits(self) -> list[Split]:
@@ -100,7 +112,9 @@ class CloudsDataModule(LightningDataModule):
         clouds = [split.train for split in self._splits()]
         length = self.steps_per_epoch or -(-max(map(len, clouds)) // self.batch_size)
         device = torch.device("cpu") if self.trainer is None else self.trainer.strategy.root_device
-        return RandomBatches(clouds, self.batch_size, length, self.seed, device)
+        module = None if self.trainer is None else self.trainer.lightning_module
+        share = getattr(module, "validation_share", 0.0) if self.validation is None else self.validation
+        return RandomBatches(clouds, self.batch_size, length, self.seed, device, share)
 
     def val_dataloader(self) -> Repeated:
         """This rank's share of all held-out rows, as one batch."""

@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from sw_lightning.datamodules._arrays import FileName, naming, tidy_labels
-from sw_lightning.datamodules._download import default_data_folder
+from sw_lightning._paths import FileName, cache_folder, naming
 from sw_lightning.datamodules._labelled import Labelled, LabelledDataModule, as_images
-from sw_lightning.datamodules._labelled_file import read_labelled_file
+from sw_lightning.datamodules._labelled_file import as_labelled
+from sw_lightning.files import read_rows, tidy_labels
 
 
 class _TorchvisionDataModule(LabelledDataModule):
     def __init__(self, kind: str, data_dir: FileName | None, download: bool, **selection: Any) -> None:
         super().__init__(**selection)
         self._kind, self._download = kind, download
-        self._folder = default_data_folder() if data_dir is None else Path(data_dir).expanduser()
+        self._folder = cache_folder() if data_dir is None else Path(data_dir).expanduser()
         self.name = kind if data_dir is None else str(data_dir)
 
     def _open(self, train: bool, download: bool = False) -> Any:
@@ -61,7 +61,7 @@ class CIFARDataModule(_TorchvisionDataModule):
 
     def _read(self) -> tuple[Labelled, Labelled | None]:
         if self._folder.is_file():
-            return read_labelled_file(self._folder), None
+            return as_labelled(read_rows(self._folder, labelled=True)), None
         train, test = (
             Labelled(as_images(torch.from_numpy(split.data)), np.array(split.targets))
             for split in (self._open(train=True), self._open(train=False))

@@ -8,6 +8,9 @@ import torch
 from torch import Tensor
 
 from sw_lightning import _distributed as group
+from sw_lightning._random import derived_generator
+
+_LEAST_VALIDATION_ROWS, _USEFUL_VALIDATION_ROWS = 2, 50
 
 
 class RandomBatches:
@@ -15,15 +18,32 @@ class RandomBatches:
 
     The global batch depends on the seed and the position alone, and each rank takes its share of it. So any number of
     devices sees the same data, and a checkpoint needs to hold only the position.
+
+    Attributes:
+        clouds: All rows, for a module's closed-form start.
+        validation: The rows that no batch holds, or None.
     """
 
-    def __init__(self, clouds: Sequence[Tensor], batch_size: int, length: int, seed: int, device: torch.device) -> None:
+    def __init__(
+        self,
+        clouds: Sequence[Tensor],
+        batch_size: int,
+        length: int,
+        seed: int,
+        device: torch.device,
+        validation: float = 0.0,
+    ) -> None:
         # Batch norm cannot train on one row.
         if batch_size < 2 * group.world_size():
             raise ValueError(
                 f"batch_size={batch_size} is the global batch, too small for {group.world_size()} device(s); "
                 f"make it at least {2 * group.world_size()}"
             )
+        self.clouds, self.validation = list(clouds), None
+        if validation and min(map(len, clouds)) >= 2 * _LEAST_VALIDATION_ROWS:
+            aside = [_set_aside(len(cloud), validation) for cloud in clouds]
+            self.validation = [cloud[mask] for cloud, mask in zip(clouds, aside, strict=True)]
+            clouds = [cloud[~mask] for cloud, mask in zip(clouds, aside, strict=True)]
         self._clouds = [cloud.to(device) if _fits(cloud, device) else cloud for cloud in clouds]
         self._batch_size, self._length, self._seed = batch_size, length, seed
         self._position = 0
@@ -51,3 +71,9 @@ class RandomBatches:
 
 def _fits(cloud: Tensor, device: torch.device) -> bool:
     return device.type == "cuda" and cloud.nbytes < torch.cuda.mem_get_info(device)[0] // 8
+
+
+def _set_aside(rows: int, share: float) -> Tensor:
+    """A small cloud gives up to a quarter of its rows, as a handful would choose weights by chance."""
+    count = max(round(share * rows), min(_USEFUL_VALIDATION_ROWS, rows // 4), _LEAST_VALIDATION_ROWS)
+    return torch.randperm(rows, generator=derived_generator("validation")) < min(count, rows - 2)

@@ -33,11 +33,13 @@ def _knot(draws: Draws, count: int) -> Tensor:
     return torch.stack([t.sin() + 2 * (2 * t).sin(), t.cos() - 2 * (2 * t).cos()], dim=1) / 3
 
 
-SHAPES: dict[str, Callable[[Draws, int], Tensor]] = {
+_SHAPES: dict[str, Callable[[Draws, int], Tensor]] = {
     "swiss-roll": _swiss_roll,
     "8-gaussians": _eight_gaussians,
     "knot": _knot,
 }
+TOY_SHAPES = tuple(_SHAPES)
+"""The shapes of ``ToyFlowDataModule``."""
 
 
 class ToyFlowDataModule(FlowDataModule):
@@ -51,11 +53,11 @@ class ToyFlowDataModule(FlowDataModule):
     """
 
     def __init__(self, shape: str = "swiss-roll", dim: int = 2, count: int = 300, seed: int = 0) -> None:
-        shape = choose("shape", shape.replace("_", "-"), SHAPES)
+        shape = choose("shape", shape.replace("_", "-"), _SHAPES)
         check_count("dim", dim, 2)
         check_count("count", count)
         draws = Draws(derived_generator(seed, "toy"), torch.float64, torch.device("cpu"))
-        source, target = draws.normal(count, 2), SHAPES[shape](draws, count)
+        source, target = draws.normal(count, 2), _SHAPES[shape](draws, count)
         plane = torch.eye(2, dtype=torch.float64) if dim == 2 else orthonormalise(draws.normal(2, dim))
         super().__init__(source @ plane, target @ plane)
         self.name = f"{shape} in {dim} dimensions"

@@ -1,16 +1,20 @@
 """What a recipe shows on the terminal: its own messages, and one line for an error."""
 
+import errno
 import logging
+import re
 import sys
+import threading
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import lightning
 from lightning.pytorch.utilities import rank_zero_only
 
-from sw_lightning.modules import DivergenceError
+from sw_lightning._paths import first_line
+from sw_lightning.rates import DivergenceError
 
 _LIGHTNING_FOLDER = str(Path(lightning.__file__).parent)
 _LIGHTNING_LOGGERS = ("lightning", "lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric")
@@ -21,6 +25,9 @@ _UNHELPFUL_WARNINGS = (
     ".*GPU available but not used.*",
     ".*`srun` command.*",
 )
+_OUT_OF_MEMORY = re.compile("can't allocate memory|not enough memory|out of memory|size calculation overflowed")
+_FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_clean_up = ExitStack()
 
 
 def is_first_rank() -> bool:
@@ -33,7 +40,8 @@ def say(message: str) -> None:
 
 
 def _is_ours_or_serious(record: logging.LogRecord) -> bool:
-    return record.levelno > logging.INFO or not record.pathname.startswith(_LIGHTNING_FOLDER)
+    names_a_dead_rank = "terminated with code" in record.getMessage()
+    return names_a_dead_rank or record.levelno > logging.INFO or not record.pathname.startswith(_LIGHTNING_FOLDER)
 
 
 @contextmanager
@@ -51,14 +59,53 @@ def quiet_lightning() -> Iterator[None]:
             handler.removeFilter(_is_ours_or_serious)
 
 
+def at_exit(action: Callable[[], object]) -> None:
+    """Do this when the recipe ends, however it ends."""
+    _clean_up.callback(action)
+
+
+class _Say(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(record.getMessage())
+
+
+def _show_library_messages() -> None:
+    logger, handler = logging.getLogger("sw_lightning"), _Say()
+    level, propagate, report_thread = logger.level, logger.propagate, threading.excepthook
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    # A logger's thread that meets a full disk raises again in the main one, which reports it.
+    logger.propagate, threading.excepthook = (
+        False,
+        lambda hook: isinstance(hook.exc_value, OSError) or report_thread(hook),
+    )
+
+    def restore() -> None:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        logger.propagate, threading.excepthook = propagate, report_thread
+
+    at_exit(restore)
+
+
+def _one_line(error: Exception) -> str | None:
+    if isinstance(error, OSError) and error.errno in _FULL_DISK:
+        return f"the disk is full ({error.strerror}). Earlier files and checkpoints are intact; free some space, and try again or --resume"
+    if isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error))):
+        return f"this does not fit in memory ({first_line(error)[-160:]}); use a smaller batch, network or data set"
+    return " ".join(str(error).splitlines()) if isinstance(error, ValueError | OSError | DivergenceError) else None
+
+
 @contextmanager
 def console() -> Iterator[None]:
-    logging.getLogger("sw_lightning").disabled = not is_first_rank()
     try:
-        with quiet_lightning():
+        with _clean_up, quiet_lightning():
+            _show_library_messages()
             yield
-    except (ValueError, OSError, DivergenceError) as error:
-        print(f"error: {' '.join(str(error).splitlines())}", file=sys.stderr)
-        raise SystemExit(1) from error
     except KeyboardInterrupt:
         raise SystemExit(130) from None
+    except Exception as error:
+        if (line := _one_line(error)) is None:
+            raise
+        print(f"error: {line}", file=sys.stderr)
+        raise SystemExit(1) from error

@@ -1,33 +1,85 @@
 """The flags that recipes share."""
 
+import os
 import sys
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+import torch
 from jsonargparse import ArgumentParser
 
+from sw_lightning._checks import check_share
+from sw_lightning.files import ColumnChoice
 from sw_lightning.slicers import Slicer, register_slicer, slicer_names
 
 # Parsed flags. Their attributes are only known at run time.
 Options = Any
 
+COLUMN_FLAGS = ("columns", "ignore", "label", "encoding", "header")
+_OPTIMIZERS = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
 
-def base_parser(name: str, description: str | None, *, accelerator: bool = True) -> ArgumentParser:
+
+def base_parser(name: str, description: str | None) -> ArgumentParser:
     parser = ArgumentParser(prog=f"sw-lightning {name}", description=description, print_config=None)
     parser.add_argument("--config", action="config", help="a YAML file of settings, such as a run's config.yaml")
     parser.add_argument("--out", type=str | None, help=f"the run's folder; by default a new one under runs/{name}")
     parser.add_argument("--overwrite", action="store_true", help="replace the run in --out")
     parser.add_argument("--seed", type=int, default=0, help="chooses everything that is random")
-    if accelerator:
-        parser.add_argument("--accelerator", choices=["auto", "cpu", "cuda"], default="auto", help="auto prefers a GPU")
+    add_accelerator_flag(parser)
     return parser
+
+
+def add_accelerator_flag(parser: ArgumentParser) -> None:
+    parser.add_argument("--accelerator", choices=["auto", "cpu", "cuda"], default="auto", help="auto prefers a GPU")
+
+
+def chosen_device(options: Options) -> str:
+    if options.accelerator == "cuda" and not torch.cuda.is_available():
+        raise ValueError("--accelerator cuda was given, but torch finds no GPU; leave the flag out to use the CPU")
+    return "cuda" if options.accelerator != "cpu" and torch.cuda.is_available() else "cpu"
+
+
+def add_column_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("--columns", nargs="+", help="a table's features, by name or by number from 1")
+    parser.add_argument("--ignore", nargs="+", help="columns to leave out")
+    parser.add_argument("--label", help="the column of labels")
+    parser.add_argument("--encoding", help="a text table's, such as cp1252; by default it is recognised")
+    parser.add_argument("--header", type=bool | None, help="whether a first row of numbers names the columns")
+
+
+def column_choice(options: Options) -> ColumnChoice:
+    return ColumnChoice(**{name: options[name] for name in COLUMN_FLAGS})
+
+
+def add_encoder_flags(parser: ArgumentParser, default: str | None) -> None:
+    parser.add_argument(
+        "--encoder",
+        type=str | None,
+        default=default,
+        help="for pictures: pca, or a model's Hugging Face name or folder",
+    )
+    parser.add_argument("--dim", type=int, default=64, help="the most components that pca keeps")
+
+
+def check_fits(what: str, values: int) -> None:
+    """Refuse at once what would exhaust the memory only later, when the folder has been changed."""
+    if hasattr(os, "sysconf") and 4 * values > (memory := os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")):
+        raise ValueError(
+            f"{what} needs about {4 * values / 2**30:,.0f} GiB of memory, and this machine has {memory / 2**30:.0f}; make it smaller"
+        )
 
 
 def add_training_flags(parser: ArgumentParser, steps: int | None, *, rate: bool = True) -> None:
     parser.add_argument("--steps", type=int | None, default=steps, help="the most updates")
     if rate:
         parser.add_argument("--lr", type=float | str, default="auto", help="auto, or a number")
+        parser.add_argument(
+            "--optimizer", choices=list(_OPTIMIZERS), help="by default SGD, or Adam where a preset needs it"
+        )
+        parser.add_argument("--momentum", type=float | None, help="from 0 to below 1; for Adam, its first beta")
+        parser.add_argument("--logger", type=str, default="tensorboard", help="tensorboard, csv, none, or module:Class")
     parser.add_argument("--devices", type=int, default=1, help="GPUs on each node, or CPU processes if there is none")
     parser.add_argument("--num-nodes", type=int, default=1, help="machines, under torchrun or SLURM")
     parser.add_argument("--resume", action="store_true", help="go on with the run in --out, or with the latest one")
@@ -41,7 +93,7 @@ def add_slicer_flags(parser: ArgumentParser, default: str | None = "sw") -> None
 
 
 def add_loss_flags(parser: ArgumentParser) -> None:
-    parser.add_argument("--num-slices", type=int, default=50, help="directions for each update")
+    parser.add_argument("--num-slices", type=int | None, help="directions for each update: 50, or the preset's")
     parser.add_argument("--p", type=float, default=2.0, help="the cost's order")
     parser.add_argument("--root", action="store_true", help="descend SW_p, not SW_p^p")
     parser.add_argument("--no-essf", action="store_true", help="make a given rate the raw rate, not a base rate")
@@ -49,17 +101,34 @@ def add_loss_flags(parser: ArgumentParser) -> None:
 
 def add_labelled_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--download", action="store_true", help="fetch a named data set if it is missing")
+    add_image_size_flag(parser)
+
+
+def add_image_size_flag(parser: ArgumentParser) -> None:
     parser.add_argument("--image-size", type=int | None, help="the side that a folder's pictures are resized to")
+
+
+def optimizer_arguments(options: Options, nesterov: bool = False) -> dict[str, Any]:
+    """``optimizer`` or ``momentum`` for a module, as far as the flags give them."""
+    name, momentum = options.get("optimizer"), options.get("momentum")
+    if momentum is not None:
+        check_share("--momentum", momentum)
+    if name is None:
+        return {} if momentum is None else {"momentum": momentum}
+    if name == "sgd":
+        return {"optimizer": partial(torch.optim.SGD, momentum=momentum or 0.0, nesterov=nesterov and bool(momentum))}
+    return {"optimizer": partial(_OPTIMIZERS[name], betas=(0.9 if momentum is None else momentum, 0.999))}
 
 
 def loss_arguments(options: Options) -> dict[str, Any]:
     """The arguments that all SW modules take."""
-    if ":" in options.slicer:
+    if ":" in (options.slicer or ""):
         found = import_object(options.slicer)
         if not (isinstance(found, type) and issubclass(found, Slicer)):
             raise ValueError(f"{options.slicer} is not a subclass of sw_lightning.Slicer; name the slicer's class")
         register_slicer(options.slicer, found)
-    return {name: options[name] for name in ("slicer", "slicer_options", "num_slices", "p", "root", "lr", "seed")}
+    names = ("slicer", "slicer_options", "num_slices", "p", "root", "lr", "seed")
+    return {name: options[name] for name in names if options[name] is not None}
 
 
 def import_object(name: str) -> Any:

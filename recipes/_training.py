@@ -1,18 +1,20 @@
 """The Trainer of the recipes: devices, a progress bar, logs and checkpoints."""
 
 import inspect
+import io
 import os
 import re
 import signal
+import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
-from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities.exceptions import SIGTERMException
@@ -21,38 +23,37 @@ from tqdm.auto import tqdm
 
 from sw_lightning._atomic import replacing
 from sw_lightning._checks import check_count
+from sw_lightning._run_files import CHECKPOINT
 from sw_lightning.callbacks import ESSFCallback
-from sw_lightning.modules._sliced import SlicedModule
+from sw_lightning.modules import SWModule
+from sw_lightning.recipes import _cluster as cluster
 from sw_lightning.recipes._console import is_first_rank, say
-from sw_lightning.recipes._options import Options
-from sw_lightning.recipes._run import CHECKPOINT, TENSORBOARD, Run
+from sw_lightning.recipes._logging import logger_maker
+from sw_lightning.recipes._options import Options, chosen_device
+from sw_lightning.recipes._run import Run
 
 _LOG_EVERY = 10
 _STOPPED = "Stopped. Add --resume to go on from the last checkpoint."
 _LOST_RANK = re.compile("Connection (closed|reset) by peer|Broken pipe|remote process exited")
 
 
-def chosen_device(options: Options) -> str:
-    if options.accelerator == "cuda" and not torch.cuda.is_available():
-        raise ValueError("--accelerator cuda was given, but torch finds no GPU; leave the flag out to use the CPU")
-    return "cuda" if options.accelerator != "cpu" and torch.cuda.is_available() else "cpu"
-
-
 def settle_devices(options: Options) -> None:
     """Check the devices, and say which are used."""
     check_count("--devices", options.devices)
     check_count("--num-nodes", options.num_nodes)
+    cluster.follow_launcher(options)
     if chosen_device(options) == "cuda":
-        if options.devices > torch.cuda.device_count():
+        if options.devices > torch.cuda.device_count() and not cluster.is_launched():
             say(f"--devices {options.devices} was given, but this machine has {torch.cuda.device_count()} GPU(s).")
             options.devices = torch.cuda.device_count()
         say(f"Running on {options.devices} x {torch.cuda.get_device_name()}.")
     else:
         reason = "No GPU was found. " if options.accelerator == "auto" else ""
-        say(f"{reason}Running on {'the CPU' if options.devices == 1 else f'{options.devices} CPU processes'}.")
+        ranks = options.devices * options.num_nodes
+        say(f"{reason}Running on {'the CPU' if ranks == 1 else f'{ranks} CPU processes'}.")
 
 
-def bare_trainer(options: Options, callbacks: Sequence[Callback], **settings: Any) -> Trainer:
+def bare_trainer(run: Run, options: Options, callbacks: Sequence[Callback], **settings: Any) -> Trainer:
     """A Trainer that writes and shows nothing, unless ``settings`` say so."""
     check_count("--steps", options.steps)
     device, ranks = chosen_device(options), options.devices * options.num_nodes
@@ -68,6 +69,9 @@ def bare_trainer(options: Options, callbacks: Sequence[Callback], **settings: An
         callbacks=[*callbacks, _PromptTermination()],
         enable_progress_bar=False,
         enable_model_summary=False,
+        # Under SLURM, Lightning would load any hpc_ckpt file that it finds in this folder.
+        default_root_dir=(run.folder / CHECKPOINT).parent,
+        plugins=[_AtomicCheckpoints(), *filter(None, [cluster.environment()])],
         **{"logger": False, "enable_checkpointing": False, "log_every_n_steps": _LOG_EVERY, **settings},
     )
 
@@ -87,17 +91,33 @@ def fit(
         raise SystemExit(128 + signal.SIGTERM) from None
     except RuntimeError as error:
         if _LOST_RANK.search(str(error)):
-            raise OSError("another process of this job has stopped; any message of its own is above") from error
+            raise OSError(f"{_lost_rank(trainer)}; any message of its own is above") from error
+        _kill_other_ranks(trainer)
         raise
-    except (ValueError, OSError):
+    except (ValueError, OSError, MemoryError):
         # The other ranks would wait, and then bury this message under their lost connections.
         _kill_other_ranks(trainer)
         raise
 
 
+def _lost_rank(trainer: Trainer) -> str:
+    """The first rank knows how the processes that it started have ended."""
+    ended = []
+    for rank, process in enumerate(getattr(trainer.strategy.launcher, "procs", []), trainer.global_rank + 1):
+        with suppress(subprocess.TimeoutExpired):
+            ended.append((process.wait(1), rank))
+    _kill_other_ranks(trainer)
+    if not ended:
+        return f"rank {trainer.global_rank} lost its connection to another rank of this job"
+    code, rank = min(ended)
+    if code >= 0:
+        return f"rank {rank} stopped with status {code}"
+    return f"rank {rank} was killed by signal {-code}, as happens when memory runs out"
+
+
 def _kill_other_ranks(trainer: Trainer) -> None:
     if trainer.strategy.launcher is not None and is_first_rank():
-        trainer.strategy.launcher.kill(signal.SIGKILL)
+        trainer.strategy.launcher.kill(getattr(signal, "SIGKILL", signal.SIGTERM))  # Windows has no SIGKILL
 
 
 class _PromptTermination(Callback):
@@ -109,6 +129,7 @@ class _PromptTermination(Callback):
             say(_STOPPED)
             os._exit(128 + signal.SIGTERM)
 
+        cluster.requeue_on_signal()
         if trainer.world_size > 1:
             signal.signal(signal.SIGTERM, stop if trainer.is_global_zero else signal.SIG_DFL)
 
@@ -119,24 +140,30 @@ def train(
     data: LightningDataModule | None,
     callbacks: Sequence[Callback],
     epoch: int = _LOG_EVERY,
+    on_begin: Callable[[], None] | None = None,
 ) -> Trainer:
     """Begin the run, or go on with it. A checkpoint is written after every ``epoch`` batches."""
-    checkpoint = run.folder / CHECKPOINT
-    trainer = bare_trainer(
-        run.options,
-        [*callbacks, _Progress(), _LastCheckpoint(checkpoint)],
-        logger=TensorBoardLogger(run.folder, TENSORBOARD, version="", default_hp_metric=False),
-        enable_checkpointing=True,
-        plugins=[_AtomicCheckpoints()],
-        log_every_n_steps=min(_LOG_EVERY, epoch),
-    )
-    resuming = run.resumed and checkpoint.exists()
+    check_count("--steps", run.options.steps)
+    make_logger = logger_maker(run.options.logger)
+    resuming = run.resumed and (run.folder / CHECKPOINT).exists()
     if resuming:
-        say(f"Resuming from step {_saved_step(checkpoint, run.options.steps)}.")
+        say(f"Resuming from step {_saved_step(run.folder / CHECKPOINT, run.options.steps)}.")
     elif run.resumed:
         say("The run stopped before its first checkpoint, so it starts again.")
     run.begin()
-    fit(trainer, module, data, checkpoint if resuming else None)
+    if is_first_rank():
+        run.claim(CHECKPOINT)
+        if on_begin is not None:
+            on_begin()
+    trainer = bare_trainer(
+        run,
+        run.options,
+        [*callbacks, _Progress(), _LastCheckpoint(run.folder / CHECKPOINT)],
+        logger=make_logger(run.folder),
+        enable_checkpointing=True,
+        log_every_n_steps=min(_LOG_EVERY, epoch),
+    )
+    fit(trainer, module, data, run.folder / CHECKPOINT if resuming else None)
     return trainer
 
 
@@ -144,7 +171,7 @@ def essf_callbacks(options: Options) -> list[ESSFCallback]:
     return [] if options.no_essf else [ESSFCallback()]
 
 
-def rate_results(module: SlicedModule, trainer: Trainer) -> dict[str, Any]:
+def rate_results(module: SWModule, trainer: Trainer) -> dict[str, Any]:
     callback = next((found for found in trainer.callbacks if isinstance(found, ESSFCallback)), None)  # type: ignore[attr-defined]
     return {
         "steps": trainer.global_step,
@@ -168,7 +195,8 @@ def _saved_step(checkpoint: Path, steps: int) -> int:
 class _AtomicCheckpoints(TorchCheckpointIO):
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         with replacing(Path(path)) as partial:
-            torch.save(checkpoint, partial)
+            torch.save(checkpoint, packed := io.BytesIO())  # torch would hide a full disk behind an error of its own
+            partial.write_bytes(packed.getbuffer())
 
 
 class _LastCheckpoint(Checkpoint):

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 from PIL import ImageOps
 
+from sw_lightning._checks import check_positive, check_strength
+from sw_lightning.color import Look
 from sw_lightning.datamodules import ColorCloudDataModule
-from sw_lightning.datamodules._recolor import check_recoloring
 from sw_lightning.recipes._console import console
 from sw_lightning.recipes._flow_pictures import side_by_side
-from sw_lightning.recipes._flow_task import CURVE, train_flow
+from sw_lightning.recipes._flow_task import CURVE, flow_distances, train_flow
 from sw_lightning.recipes._options import add_slicer_flags, add_training_flags, base_parser
 from sw_lightning.recipes._run import Run
 from sw_lightning.recipes._training import settle_devices
@@ -23,13 +24,20 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--target", type=str | None, help="the picture whose colours it takes")
     parser.add_argument("--strength", type=float, default=1.0, help="from 0, no change, to 1")
     parser.add_argument("--smoothing", type=float, default=12.0, help="levels over which near colours move alike")
+    parser.add_argument("--keep-luminance", action="store_true", help="change each pixel's hue and saturation only")
     parser.add_argument("--colors", type=int, default=3000, help="k-means colours of each picture; 0 keeps all")
     parser.add_argument("--equal-weights", action="store_true", help="ignore the pixel counts, as the paper does")
     add_slicer_flags(parser)
     add_training_flags(parser, steps=5000)
-    run = Run(parser, arguments, ["result.png", "side_by_side.png", *CURVE], may_change=["strength", "smoothing"])
+    run = Run(
+        parser,
+        arguments,
+        ["result.png", "side_by_side.png", *CURVE],
+        may_change=["strength", "smoothing", "keep_luminance"],
+    )
     options = run.options
-    check_recoloring(options.strength, options.smoothing)
+    check_strength(options.strength)
+    check_positive("smoothing", options.smoothing)
     data = ColorCloudDataModule(
         options.source,
         options.target,
@@ -40,7 +48,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
     settle_devices(options)
     if (finished := train_flow(run, data)) is not None:
         particles, _, results = finished
-        result = data.recolor(particles, options.strength, options.smoothing)
+        look = Look.fit(data.source, particles, data.source_weights, options.smoothing)
+        result = look(data.source_photo, options.strength, options.keep_luminance)
+        # Smoothing and the strength leave the picture further from the target than the flowed palette is.
+        results |= {f"flow_{name}": results[name] for name in ("w2", "sw2")}
+        for suffix, photo in (("", result), ("_start", data.source_photo)):
+            palettes = data.palettes(photo)
+            results |= {name + suffix: value for name, value in flow_distances(palettes, palettes.source).items()}
         run.save_image("result.png", result.image(), compress_level=1)
         photos = (data.source_photo, result, data.target_photo)
         run.save_image("side_by_side.png", side_by_side([ImageOps.contain(p.on_white(), _PREVIEW) for p in photos]))

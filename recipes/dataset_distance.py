@@ -1,22 +1,45 @@
 """Measure the distances between two or more labelled data sets."""
 
 from collections.abc import Sequence
+from itertools import combinations
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from sw_lightning._figures import literal, new_figure
-from sw_lightning.datamodules import Labelled, open_labelled
-from sw_lightning.labelled import METHODS, dataset_distance_matrix
-from sw_lightning.recipes._console import console, say
-from sw_lightning.recipes._options import add_labelled_flags, base_parser
+from sw_lightning._checks import check_count
+from sw_lightning._figures import literal, looks_like_images, new_figure
+from sw_lightning._random import derived_generator, sample_rows
+from sw_lightning.datamodules import ImageFolderDataModule, Labelled, match_columns, open_labelled
+from sw_lightning.encoders import encode_pictures
+from sw_lightning.labelled import METHODS, compare_labelled, dataset_distance_matrix
+from sw_lightning.recipes._console import console, is_first_rank, say
+from sw_lightning.recipes._options import (
+    add_column_flags,
+    add_encoder_flags,
+    add_labelled_flags,
+    base_parser,
+    chosen_device,
+    column_choice,
+)
+from sw_lightning.recipes._pictures import files_in, make_encoder
 from sw_lightning.recipes._run import Run
-from sw_lightning.recipes._training import chosen_device
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+_CLASS_COLUMNS = (
+    "first set",
+    "second set",
+    "class",
+    "counterpart",
+    "excess",
+    "share",
+    "counterpart's share",
+    "nearest in the second",
+    "counterpart's nearest in the first",
+)
 
 
 @console()
@@ -30,28 +53,103 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--projection", choices=["linear", "conv"], default="linear", help="conv is for images")
     parser.add_argument("--reduced-dim", type=int, default=10, help="principal components for swbg's class moments")
     parser.add_argument("--max-samples", type=int | None, help="random rows of each set; by default all")
-    add_labelled_flags(parser)
-    run = Run(parser, arguments, ["distances.csv", "errors.csv", "distances.png"])
-    options, device = run.options, chosen_device(run.options)
-    if options.sets:
-        reading = {name: options[name] for name in ("download", "image_size")}
-        names, sets = options.sets, [open_labelled(name, **reading).train for name in options.sets]
-    else:
-        names, sets = zip(*_digit_variants().items(), strict=True)
-    distances, errors = dataset_distance_matrix(
-        [(points.to(device), labels) for points, labels in sets],
-        generator=torch.Generator().manual_seed(options.seed),
-        **{name: options[name] for name in ("method", "num_slices", "projection", "reduced_dim", "max_samples")},
+    parser.add_argument(
+        "--permutations", type=int | None, help="for the floor and the p-value: 99, or 3 for OTDD; 0 skips both"
     )
+    add_encoder_flags(parser, None)
+    add_labelled_flags(parser)
+    add_column_flags(parser)
+    run = Run(
+        parser,
+        arguments,
+        ["distances.csv", "errors.csv", "distances.png", "excess.csv", "excess.png", "p_values.csv", "classes.csv"],
+    )
+    options, device = run.options, chosen_device(run.options)
+    if options.permutations is None:
+        options.permutations = 3 if options.method.lower().startswith("otdd") else 99
+    check_count("--permutations", options.permutations, 0)
+    names, sets = (options.sets, _read_sets(run)) if options.sets else zip(*_digit_variants().items(), strict=True)
+    pairs = [(points.to(device), labels) for points, labels in sets]
+    settings = {name: options[name] for name in ("method", "num_slices", "projection", "reduced_dim", "max_samples")}
+    distances, errors = dataset_distance_matrix(
+        pairs, generator=torch.Generator().manual_seed(options.seed), **settings
+    )
+    if not is_first_rank():
+        return
     run.begin()
-    for file, matrix in (("distances.csv", distances), ("errors.csv", errors)):
-        run.save_table(file, [["", *names], *([name, *row] for name, row in zip(names, matrix.tolist(), strict=True))])
-    run.save_figure("distances.png", _heat_map(names, distances.cpu(), options.method))
-    for i, j in torch.triu_indices(len(names), len(names), 1).T.tolist():
-        say(f"{distances[i, j]:10.4g} +- {errors[i, j]:<8.2g} {names[i]}  |  {names[j]}")
+    _save_matrix(run, "distances", names, distances.cpu(), options.method.upper())
+    _save_matrix(run, "errors", names, errors)
     results: dict[str, Any] = {"sets": list(names), "distances": distances.tolist(), "errors": errors.tolist()}
     results["rows_used"] = [min(len(labels), options.max_samples or len(labels)) for _, labels in sets]
+    floors, chances, classes = (
+        torch.zeros(len(sets), len(sets)),
+        torch.ones(len(sets), len(sets), dtype=torch.float64),
+        [],
+    )
+    for i, j in combinations(range(len(sets)), 2):
+        say(f"{distances[i, j]:10.4g} +- {errors[i, j]:<8.2g} {names[i]}  |  {names[j]}")
+        if options.permutations:
+            found = compare_labelled(
+                *pairs[i], *pairs[j], permutations=options.permutations, seed=options.seed, **settings
+            )
+            floors[i, j] = floors[j, i] = found.floor
+            chances[i, j] = chances[j, i] = found.p_value
+            classes += [
+                [names[i], names[j], *one, found.nearest[one.label], found.nearest_back[one.counterpart]]
+                for one in found.classes
+            ]
+            most = ", ".join(str(one.label) for one in found.classes[:3] if one.excess > 0) or "none"
+            least = f", the least that {options.permutations} permutations can give" * (
+                found.p_value * (options.permutations + 1) < 1.5
+            )
+            say(
+                f"{'':10} floor {found.floor:.4g}, p = {found.p_value:.3g}{least}; the classes that differ most: {most}"
+            )
+    if options.permutations:
+        excess = distances.cpu() - floors
+        _save_matrix(run, "excess", names, excess, "excess over the floor")
+        _save_matrix(run, "p_values", names, chances)
+        run.save_table("classes.csv", [_CLASS_COLUMNS, *classes])
+        results |= {"floors": floors.tolist(), "excess": excess.tolist(), "p_values": chances.tolist()}
     run.finish(", ".join(names) if options.sets else "variants of scikit-learn's digits", results)
+
+
+def _read_sets(run: Run) -> list[Labelled]:
+    options = run.options
+    reading = {"download": options.download, "image_size": options.image_size, "choice": column_choice(options)}
+    opened = [open_labelled(name, **reading) for name in options.sets]
+    match_columns(opened)
+    run.record.columns = opened[0].columns
+    sets = [data.train for data in opened]
+    if options.encoder is None:
+        return sets
+    if not all(looks_like_images(points.shape[1:]) for points, _ in sets):
+        raise ValueError("--encoder is for sets of pictures; leave it out")
+    if options.encoder.lower() == "pca":
+        if len({points.shape[1:] for points, _ in sets}) > 1:
+            raise ValueError("the sets' pictures differ in shape; give --image-size, or a pretrained --encoder")
+        encoder = make_encoder(options, torch.cat([points for points, _ in sets]))
+        return [Labelled(encoder.encode(points), labels) for points, labels in sets]
+    encoder, encoded = make_encoder(options, []), []
+    for data in opened:
+        # A model should see a folder's pictures at its own size, and no more of them than will be used.
+        rows = sample_rows(
+            torch.arange(len(data.train.labels)),
+            options.max_samples or len(data.train.labels),
+            derived_generator(options.seed),
+        )
+        files = files_in(data.name) if isinstance(data, ImageFolderDataModule) else None
+        pictures = data.train.points[rows] if files is None else [files[row] for row in rows.tolist()]
+        encoded.append(Labelled(encode_pictures(pictures, encoder), data.train.labels[rows.numpy()]))
+    return encoded
+
+
+def _save_matrix(run: Run, stem: str, names: Sequence[str], matrix: Tensor, drawn_as: str | None = None) -> None:
+    run.save_table(
+        f"{stem}.csv", [["", *names], *([name, *row] for name, row in zip(names, matrix.tolist(), strict=True))]
+    )
+    if drawn_as is not None:
+        run.save_figure(f"{stem}.png", _heat_map(names, matrix, drawn_as))
 
 
 def _digit_variants() -> dict[str, Labelled]:
@@ -66,11 +164,15 @@ def _digit_variants() -> dict[str, Labelled]:
     }
 
 
-def _heat_map(names: Sequence[str], distances: Tensor, method: str) -> "Figure":
+def _heat_map(names: Sequence[str], distances: Tensor, title: str) -> "Figure":
     side = min(3.5 + 0.6 * len(names), 16)
     figure = new_figure(side + 1, side)
     axes = figure.subplots()
-    figure.colorbar(axes.imshow(distances.numpy(), cmap="Blues", vmin=0), label=method.upper(), shrink=0.8)
+    figure.colorbar(
+        axes.imshow(distances.numpy(), cmap="Blues", vmin=0, vmax=max(distances.max().item(), 1e-30)),
+        label=title,
+        shrink=0.8,
+    )
     short = [literal(name if len(name) <= 24 else f"...{name[-21:]}") for name in names]
     axes.set_xticks(range(len(names)), short, rotation=35, ha="right")
     axes.set_yticks(range(len(names)), short)

@@ -13,15 +13,23 @@ from sw_lightning import DatasetFlow
 from sw_lightning._checks import check_count
 from sw_lightning._figures import looks_like_images
 from sw_lightning.callbacks import FlowMonitor
-from sw_lightning.datamodules import FlowDataModule, Labelled, open_labelled, three_rings
-from sw_lightning.labelled import METHODS, match_classes
+from sw_lightning.datamodules import FlowDataModule, Labelled, match_columns, open_labelled, three_rings
+from sw_lightning.labelled import METHODS, kshot_accuracies, match_classes
 from sw_lightning.recipes._console import console, say
 from sw_lightning.recipes._flow_pictures import save_animation
 from sw_lightning.recipes._flow_task import CURVE, flow_distances, save_curve
-from sw_lightning.recipes._kshot import kshot_accuracies
-from sw_lightning.recipes._options import Options, add_labelled_flags, add_training_flags, base_parser
+from sw_lightning.recipes._options import (
+    Options,
+    add_column_flags,
+    add_labelled_flags,
+    add_training_flags,
+    base_parser,
+    chosen_device,
+    column_choice,
+    optimizer_arguments,
+)
 from sw_lightning.recipes._run import Run
-from sw_lightning.recipes._training import chosen_device, settle_devices, train
+from sw_lightning.recipes._training import settle_devices, train
 from sw_lightning.theory import effective_dimension
 
 _WOW_ROWS_PER_CLASS = 500
@@ -36,10 +44,10 @@ def _parser() -> ArgumentParser:
     parser.add_argument("--method", "--slicer", type=str, default="swb1dg", help=", ".join(METHODS))
     parser.add_argument("--num-slices", type=int, default=500, help="slices for each update")
     parser.add_argument("--projection", choices=["linear", "conv"], default="linear", help="conv is for images")
-    parser.add_argument("--momentum", type=float, default=0.0, help="from 0 to below 1")
     parser.add_argument("--networks", type=int, default=3, help="classifiers for each k-shot accuracy; 0 skips them")
     parser.add_argument("--epochs", type=int, default=50, help="each classifier's epochs")
     add_labelled_flags(parser)
+    add_column_flags(parser)
     add_training_flags(parser, steps=1000)
     return parser
 
@@ -56,7 +64,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         *target,
         distance=options.method,
         distance_options={"projection": options.projection},
-        **{key: options[key] for key in ("num_slices", "lr", "momentum", "seed")},
+        **{key: options[key] for key in ("num_slices", "lr", "seed")},
+        **optimizer_arguments(options),
     )
     clouds = FlowDataModule(source.points, target.points)
 
@@ -97,9 +106,10 @@ def _read_sets(options: Options) -> tuple[str, Labelled, Labelled, Labelled]:
         return "three rings", *three_rings(seed=options.seed), three_rings(seed=options.seed + 1)[1]
     if not (options.source and options.target):
         raise ValueError("give both --source and --target, or neither for the rings")
-    reading = {name: options[name] for name in ("download", "image_size", "seed")}
+    reading = {name: options[name] for name in ("download", "image_size", "seed")} | {"choice": column_choice(options)}
     source = open_labelled(options.source, shots=options.per_class, **reading)
     target = open_labelled(options.target, shots=options.shots, **reading)
+    match_columns([source, target])
     return f"{source.name} to {target.name}", source.train, target.train, target.test
 
 
@@ -109,6 +119,12 @@ def _report_kshot(options: Options, flowed: Labelled, shots: Labelled, test: Lab
     accuracies = kshot_accuracies(flowed, shots, test, options.epochs, seeds, chosen_device(options))
     for name, values in accuracies.items():
         say(f"  {name.replace('_', ' ')}: {statistics.mean(values):.1%} +- {statistics.pstdev(values):.1%}")
+    gains = np.subtract(accuracies["with_flowed"], accuracies["shots_only_equal_updates"])
+    error = gains.std(ddof=1) / len(gains) ** 0.5 if len(gains) > 1 else np.inf
+    outcome = (
+        "helped" if gains.mean() > 2 * error else "hurt" if gains.mean() < -2 * error else "made no clear difference"
+    )
+    say(f"At equal updates the flow {outcome} for these shots: {100 * gains.mean():+.1f} points.")
     return accuracies
 
 

@@ -1,16 +1,17 @@
-"""Turn a labelled image set or folder into PCA latents, with a decoder for the translator and generator recipes."""
+"""Turn pictures into latents, by principal components or a pretrained model, for the other recipes."""
 
 import re
 from collections.abc import Sequence
 
 import torch
 
-from sw_lightning._checks import check_count
-from sw_lightning._figures import image_grid, looks_like_images
-from sw_lightning.datamodules import open_labelled
-from sw_lightning.recipes._console import console, say
-from sw_lightning.recipes._options import add_labelled_flags, base_parser
-from sw_lightning.recipes._pca import DECODER_FILE, PCADecoder
+from sw_lightning._figures import labelled_grid, looks_like_images
+from sw_lightning._run_files import DECODER
+from sw_lightning.datamodules import ImageFolderDataModule, open_labelled
+from sw_lightning.encoders import PCAEncoder, encode_pictures, read_pictures
+from sw_lightning.recipes._console import console, is_first_rank, say
+from sw_lightning.recipes._options import add_encoder_flags, add_labelled_flags, base_parser
+from sw_lightning.recipes._pictures import files_in, make_encoder
 from sw_lightning.recipes._run import Run
 
 _SHOWN = 12
@@ -18,27 +19,35 @@ _SHOWN = 12
 
 @console()
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = base_parser("encode", __doc__, accelerator=False)
-    parser.add_argument("--data", type=str, default="digits", help="a labelled file, a folder, or a data set's name")
-    parser.add_argument("--dim", type=int, default=64, help="the most components to keep")
+    parser = base_parser("encode", __doc__)
+    parser.add_argument(
+        "--data", type=str, default="digits", help="a folder of pictures, a labelled file, or a data set's name"
+    )
     parser.add_argument("--max-samples", type=int | None, help="encode only this many random images")
+    add_encoder_flags(parser, "pca")
     add_labelled_flags(parser)
-    run = Run(parser, arguments, ["latents.npy", "labels.npy", "classes", DECODER_FILE, "reconstructions.png"])
+    run = Run(parser, arguments, ["latents.npy", "labels.npy", "files.csv", DECODER, "reconstructions.png"])
     options = run.options
-    check_count("--dim", options.dim)
     data = open_labelled(
         options.data, **{name: options[name] for name in ("download", "image_size", "max_samples", "seed")}
     )
     images, labels = data.train
     if not looks_like_images(images.shape[1:]) or len(images) < 2:
         raise ValueError(f"{data.name} has shape {tuple(images.shape)}; give at least two grey or RGB images")
+    encoder = make_encoder(options, images)
+    paths = (
+        list(map(files_in(data.name).__getitem__, data.train_rows)) if isinstance(data, ImageFolderDataModule) else None
+    )
+    latents = encoder.encode(images) if isinstance(encoder, PCAEncoder) else encode_pictures(paths or images, encoder)
+    if not is_first_rank():
+        return
+    run.record.picture_shape = list(encoder.shape)
     run.begin()
 
-    decoder = PCADecoder.fit(images, min(options.dim, len(images), images[0].numel()), options.seed)
-    latents = decoder.encode(images)
     run.save_array("latents.npy", latents)
     run.save_array("labels.npy", labels)
-    run.save_arrays(DECODER_FILE, mean=decoder.mean.numpy(), components=decoder.components.numpy())
+    if paths is not None:
+        run.save_table("files.csv", [["file", "label"], *zip(map(str, paths), labels.tolist(), strict=True)])
     files: dict[str, str] = {}
     for label in data.classes:
         stem = re.sub(r"[^\w-]", "_", str(label))[:100]
@@ -46,10 +55,23 @@ def main(arguments: Sequence[str] | None = None) -> None:
             stem += "_"
         files[str(label)] = f"classes/{stem}.npy"
         run.save_array(files[str(label)], latents[torch.from_numpy(labels == label)])
-    shown = torch.cat([images[:_SHOWN], decoder(latents[:_SHOWN])])
-    run.save_image("reconstructions.png", image_grid(shown, len(shown) // 2))
-    kept = (latents.var(0).sum() / images.var(0).sum()).item()
-    say(f"{len(images):,} images became latents of {latents.shape[1]} dimensions, with {kept:.1%} of the variance.")
+    if encoder.decodes:
+        decoded = encoder.decode(latents[:_SHOWN])
+        shown = (
+            images[:_SHOWN]
+            if paths is None or isinstance(encoder, PCAEncoder)
+            else read_pictures(paths[:_SHOWN], encoder.shape) / 255
+        )
+        if shown.shape != decoded.shape:
+            shown = torch.nn.functional.interpolate(shown, decoded.shape[2:], mode="bilinear").expand_as(decoded)
+        run.save_image("reconstructions.png", labelled_grid([("picture", shown), ("decoded", decoded)]))
+    kept = None
+    if isinstance(encoder, PCAEncoder):
+        run.claim(DECODER)
+        encoder.save(run.folder / DECODER)
+        kept = (latents.var(0).sum() / images.var(0).sum()).item()
+    share = "" if kept is None else f", with {kept:.1%} of the variance"
+    say(f"{len(images):,} images became latents of {latents.shape[1]} dimensions{share}.")
     run.finish(data.name, {"dim": latents.shape[1], "variance_kept": kept, "class_files": files})
 
 

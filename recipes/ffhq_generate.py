@@ -1,4 +1,4 @@
-"""Train a generator of latents."""
+"""Train a generator of rows or pictures, and compare it with closed forms."""
 
 from collections.abc import Sequence
 
@@ -8,23 +8,31 @@ from sw_lightning import SWGenerator
 from sw_lightning._checks import check_count
 from sw_lightning.datamodules import FFHQLatentsDataModule
 from sw_lightning.recipes._console import console
-from sw_lightning.recipes._network_task import PICTURES, add_network_flags, add_report_flags, train_network
-from sw_lightning.recipes._options import add_slicer_flags, add_training_flags, base_parser
+from sw_lightning.recipes._network_task import OUTPUTS, add_network_flags, add_report_flags, train_network
+from sw_lightning.recipes._options import (
+    add_column_flags,
+    add_slicer_flags,
+    add_training_flags,
+    base_parser,
+    check_fits,
+)
 from sw_lightning.recipes._run import Run
 
 
 @console()
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = base_parser("generate", __doc__)
-    parser.add_argument("--target", type=str | None, help="your own points, in place of --data")
-    parser.add_argument("--noise-dim", type=int, default=8, help="the dimension of the generator's noise")
+    parser.add_argument("--target", type=str | None, help="your own file or folder of pictures, in place of --data")
+    parser.add_argument("--noise-dim", type=int | None, help="the dimension of the noise; by default the preset's")
     parser.add_argument("--samples", type=int, default=2000, help="the rows of samples.npy")
     add_network_flags(parser)
-    add_slicer_flags(parser)
+    add_column_flags(parser)
+    add_slicer_flags(parser, default=None)
     add_training_flags(parser, steps=None)
     add_report_flags(parser)
-    run = Run(parser, arguments, ["samples.npy", *PICTURES], may_change=["samples"])
+    run = Run(parser, arguments, ["samples.npy", *OUTPUTS], may_change=["samples"])
     check_count("--samples", run.options.samples)
+    check_fits(f"--samples {run.options.samples}", 16 * run.options.samples)
 
     def save_samples(generator: SWGenerator, data: FFHQLatentsDataModule) -> None:
         noise = torch.Generator().manual_seed(run.options.seed)

@@ -1,4 +1,4 @@
-"""Train a residual translator between two sets of latents."""
+"""Train a residual translator between two sets of rows or pictures, and compare it with closed forms."""
 
 from collections.abc import Sequence
 
@@ -6,8 +6,8 @@ from sw_lightning import ResidualTranslator
 from sw_lightning._checks import choose
 from sw_lightning.datamodules import FFHQLatentsDataModule
 from sw_lightning.recipes._console import console
-from sw_lightning.recipes._network_task import PICTURES, add_network_flags, add_report_flags, held_out, train_network
-from sw_lightning.recipes._options import add_slicer_flags, add_training_flags, base_parser
+from sw_lightning.recipes._network_task import OUTPUTS, add_network_flags, add_report_flags, train_network
+from sw_lightning.recipes._options import add_column_flags, add_slicer_flags, add_training_flags, base_parser
 from sw_lightning.recipes._run import Run
 
 
@@ -15,16 +15,20 @@ from sw_lightning.recipes._run import Run
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = base_parser("translate", __doc__)
     parser.add_argument("--task", type=str, default="m2f", help="m2f, f2m, a2c or c2a: male, female, adult, child")
-    parser.add_argument("--source", type=str | None, help="your own source points, in place of --data")
-    parser.add_argument("--target", type=str | None, help="your own target points")
+    parser.add_argument(
+        "--source", type=str | None, help="your own source, a file or a folder of pictures, in place of --data"
+    )
+    parser.add_argument("--target", type=str | None, help="your own target")
     add_network_flags(parser)
-    add_slicer_flags(parser)
+    add_column_flags(parser)
+    add_slicer_flags(parser, default=None)
     add_training_flags(parser, steps=None)
     add_report_flags(parser)
-    run = Run(parser, arguments, ["translated.npy", *PICTURES])
+    run = Run(parser, arguments, ["translated.npy", *OUTPUTS])
 
     def save_translation(translator: ResidualTranslator, data: FFHQLatentsDataModule) -> None:
-        run.save_array("translated.npy", translator.predict(held_out(data)[0]))
+        assert data.source is not None
+        run.save_array("translated.npy", translator.predict(data.source.held_out))
 
     train_network(run, choose("task", run.options.task, ("m2f", "f2m", "a2c", "c2a")), save_translation)
 

@@ -17,7 +17,14 @@ from sw_lightning.callbacks import DistanceMonitor
 from sw_lightning.recipes._console import console, is_first_rank, say
 from sw_lightning.recipes._flow_task import add_flow_flags, build_flow, flow_data, flow_distances
 from sw_lightning.recipes._network_task import add_network_flags, build_network, held_out, network_data, settle_sizes
-from sw_lightning.recipes._options import Options, add_loss_flags, add_training_flags, base_parser
+from sw_lightning.recipes._options import (
+    Options,
+    add_column_flags,
+    add_loss_flags,
+    add_training_flags,
+    base_parser,
+    chosen_device,
+)
 from sw_lightning.recipes._run import Run
 from sw_lightning.recipes._sweep_report import Cell, basin_figure, best_rows, markdown_table
 from sw_lightning.recipes._training import bare_trainer, essf_callbacks, fit, settle_devices
@@ -39,6 +46,7 @@ def _parser() -> ArgumentParser:
     parser.add_argument("--source", type=str | None, help="your own source points")
     parser.add_argument("--target", type=str | None, help="your own target points")
     add_flow_flags(parser)
+    add_column_flags(parser)
     add_network_flags(parser)
     add_loss_flags(parser)
     add_training_flags(parser, steps=1000, rate=False)
@@ -57,6 +65,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         check_positive("each of --rates", rate)
     settle_devices(options)
     if options.task != "flow":
+        if options.preset == "auto":  # the swept rates suit plain SGD on the paper's network
+            options.preset = "paper" if chosen_device(options) == "cuda" else "small"
         settle_sizes(options, options.task == "generate")
     seeds = options.seeds or [options.seed]
     data = {seed: _data(_cell_options(options, "sw", "auto", seed)) for seed in seeds}
@@ -67,7 +77,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
     for key in product(options.slicers, ["auto", *map(repr, options.rates)], seeds):
         if key not in {cell[:3] for cell in cells}:
-            cells.append(cell := _run_cell(_cell_options(options, *key), data[key[2]], key[1]))
+            cells.append(cell := _run_cell(_cell_options(options, *key), data[key[2]], key[1], run))
             say(f"{cell.slicer}, rate {cell.rate}, seed {cell.seed}: {cell.status}, W2 {cell.w2:.4g}")
             if is_first_rank():
                 run.save_table(_CELLS, [Cell._fields, *cells])
@@ -99,8 +109,8 @@ def _module(options: Options, data: Any) -> Any:
     return build(options, data, on_divergence="back_off" if options.lr == "auto" else "stop")
 
 
-def _run_cell(options: Options, data: Any, rate: str) -> Cell:
-    module, trainer = _module(options, data), bare_trainer(options, essf_callbacks(options))
+def _run_cell(options: Options, data: Any, rate: str, run: Run) -> Cell:
+    module, trainer = _module(options, data), bare_trainer(run, options, essf_callbacks(options))
     cell, started = partial(Cell, options.slicer, rate, options.seed), time.perf_counter()
     logging.disable(logging.INFO)  # or the callback would introduce itself in every cell
     try:

@@ -5,7 +5,13 @@ from collections.abc import Sequence
 from sw_lightning.recipes._console import console
 from sw_lightning.recipes._flow_pictures import save_animation
 from sw_lightning.recipes._flow_task import CURVE, add_flow_flags, flow_data, train_flow
-from sw_lightning.recipes._options import add_labelled_flags, add_slicer_flags, add_training_flags, base_parser
+from sw_lightning.recipes._options import (
+    add_column_flags,
+    add_labelled_flags,
+    add_slicer_flags,
+    add_training_flags,
+    base_parser,
+)
 from sw_lightning.recipes._run import Run
 from sw_lightning.recipes._training import settle_devices
 
@@ -17,6 +23,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--target", type=str | None, help="your own target points")
     parser.add_argument("--tolerance", type=float, default=0.0, help="stop once SW is this small")
     add_flow_flags(parser)
+    add_column_flags(parser)
     add_labelled_flags(parser)
     add_slicer_flags(parser, default=None)
     add_training_flags(parser, steps=5000)

@@ -6,30 +6,45 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from sw_lightning.labelled import dataset_distance, dataset_distance_matrix
     from sw_lightning.loss import SlicedWassersteinLoss, sliced_wasserstein
-    from sw_lightning.modules import DatasetFlow, DivergenceError, ParticleFlow, ResidualTranslator, SWGenerator
+    from sw_lightning.metrics import c2st, compare
+    from sw_lightning.modules import (
+        DatasetFlow,
+        DivergenceError,
+        ParticleFlow,
+        ResidualTranslator,
+        SWGenerator,
+        SWModule,
+    )
     from sw_lightning.slicers import Clouds, Slicer
     from sw_lightning.theory import effective_dimension, essf
+    from sw_lightning.trained import load
+    from sw_lightning.transport import GaussianMap
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Clouds",
     "DatasetFlow",
     "DivergenceError",
+    "GaussianMap",
     "ParticleFlow",
     "ResidualTranslator",
     "SWGenerator",
+    "SWModule",
     "SlicedWassersteinLoss",
     "Slicer",
+    "c2st",
+    "compare",
     "dataset_distance",
     "dataset_distance_matrix",
     "effective_dimension",
     "essf",
+    "load",
     "sliced_wasserstein",
 ]
 
 # Lightest first: a name is found before anything heavier than its own subpackage is imported.
-_SUBPACKAGES = ("slicers", "theory", "loss", "labelled", "modules")
+_SUBPACKAGES = ("transport", "theory", "slicers", "loss", "labelled", "metrics", "modules", "trained")
 
 
 def __getattr__(name: str) -> Any:

@@ -12,6 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from sw_lightning._numerics import widest_float
+
 _SMALL = 1024
 
 
@@ -73,7 +75,7 @@ def agreed(value: float, device: torch.device) -> float:
     """Return rank 0's number on every rank, so that rounding cannot make ranks part ways."""
     if world_size() == 1:
         return value
-    shared = torch.tensor(value, dtype=torch.float64, device=device)
+    shared = torch.tensor(value, dtype=widest_float(device), device=device)
     dist.broadcast(shared, 0)
     return shared.item()
 
@@ -89,9 +91,8 @@ def replicated(value: Tensor) -> Tensor:
 
 
 @contextmanager
-def first_ranks_random_state(device: torch.device) -> Iterator[None]:
-    """Let the global generator draw rank 0's numbers. Ranks that were seeded apart stay apart afterwards."""
-    generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+def first_ranks_random_state(generator: torch.Generator, device: torch.device) -> Iterator[None]:
+    """Let a generator draw rank 0's numbers. Ranks that were seeded apart stay apart afterwards."""
     own = generator.get_state()
     shared = own.to(device, copy=True)
     dist.broadcast(shared, 0)
@@ -101,6 +102,10 @@ def first_ranks_random_state(device: torch.device) -> Iterator[None]:
     finally:
         if not torch.equal(own, shared.cpu()):
             generator.set_state(own)
+
+
+def mean_over_ranks(value: Tensor) -> Tensor:
+    return sum_over_ranks(value) / world_size()
 
 
 def _refuse_second_derivative() -> None:

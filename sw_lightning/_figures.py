@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -83,3 +84,18 @@ def image_grid(images: Tensor, columns: int, value_range: tuple[float, float] = 
     low, high = value_range
     grid = make_grid(((images - low) / (high - low)).clamp(0, 1), nrow=columns, padding=1, pad_value=1.0)
     return (grid * 255).round().byte().permute(1, 2, 0)
+
+
+def labelled_grid(rows: Sequence[tuple[str, Tensor]], value_range: tuple[float, float] = (0.0, 1.0)) -> Tensor:
+    """``image_grid`` of equally long rows of images, each with its name to its right."""
+    from PIL import Image, ImageDraw
+
+    grid = image_grid(torch.cat([images for _, images in rows]), len(rows[0][1]), value_range)
+    height, width = grid.shape[:2]
+    sheet = Image.new("RGB", (width + 16 + 8 * max(len(name) for name, _ in rows), height), "white")
+    sheet.paste(Image.fromarray(grid.numpy()))
+    for place, (name, _) in enumerate(rows):
+        ImageDraw.Draw(sheet).text(
+            (width + 8, (place + 0.5) * height / len(rows)), name, "black", anchor="lm", font_size=14
+        )
+    return torch.from_numpy(np.array(sheet))

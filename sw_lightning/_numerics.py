@@ -1,7 +1,8 @@
 """Small numerical helpers that keep values and gradients finite."""
 
+import math
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,8 +27,83 @@ def orthonormalise(vectors: Tensor) -> Tensor:
     return q.mT * torch.where(r.diagonal(dim1=-2, dim2=-1) < 0, -1.0, 1.0)[..., None]
 
 
-def full_precision(device: torch.device) -> AbstractContextManager[Any]:
+def full_precision(device: torch.device) -> AbstractContextManager[object]:
     """Switch autocast off, if it is on."""
     if device.type != "meta" and torch.is_autocast_enabled(device.type):
         return torch.autocast(device.type, enabled=False)
     return nullcontext()
+
+
+def squared_distances(x: Tensor, y: Tensor) -> Tensor:
+    """All squared distances in float64, on the CPU and without gradient, for the solver."""
+    device = x.device if x.is_cuda else torch.device("cpu")
+    x, y = x.detach().to(device).double(), y.detach().to(device).double()
+    centre = x.mean(0)
+    x, y = x - centre, y - centre
+    return torch.addmm(y.square().sum(1), x, y.T, alpha=-2).add_(x.square().sum(1)[:, None]).clamp_min_(0).cpu()
+
+
+def trace_of_root(matrices: Tensor) -> Tensor:
+    """tr M^(1/2) for positive semi-definite M. Eigenvalues that are only rounding count as 0, with no gradient."""
+    values = torch.linalg.eigvalsh(matrices)
+    rounding = 8 * torch.finfo(values.dtype).eps * values[..., -1:]
+    return safe_power(torch.where(values <= rounding, 0.0, values), 0.5).sum(-1)
+
+
+def widest_float(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def gaussian_spread(ascending: Tensor, levels: Tensor | None = None) -> Tensor:
+    """The integral of the quantiles times the standard normal ones, for sorted atoms and the levels between them.
+
+    Summing by parts makes it blind to any shift.
+    """
+    if levels is None:
+        count = ascending.shape[-1]
+        levels = torch.arange(1, count, dtype=widest_float(ascending.device), device=ascending.device) / count
+    tiny = torch.finfo(levels.dtype).eps
+    density = torch.exp(-torch.special.ndtri(levels.clamp(tiny, 1 - tiny)).square() / 2) / math.sqrt(2 * math.pi)
+    return torch.linalg.vecdot(ascending.diff(dim=-1), density.to(ascending.dtype))
+
+
+def mean_variance(rows: Tensor) -> float:
+    return rows.detach().flatten(1).float().var(0, correction=0).mean().item()
+
+
+def host_double(values: Tensor) -> Tensor:
+    """float64 for linear algebra that is done once. It is on the CPU, since not every device has that type."""
+    return values.detach().cpu().double()
+
+
+def tame_padding(points: Tensor, weights: Tensor | None, total: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+    """Put points (..., n, d) of weight zero at their cloud's mean, so that what they held cannot overflow or be NaN.
+
+    ``total`` sums a shard's part of that mean over the ranks.
+    """
+    if weights is None or (total is None and is_readable(weights) and weights.all()):
+        return points
+    counts = (weights > 0).unsqueeze(-1)
+    with full_precision(points.device):
+        mean = weights.detach().to(points.dtype).unsqueeze(-2) @ torch.where(counts, points.detach(), 0.0)
+    return torch.where(counts, points, mean if total is None else total(mean))
+
+
+def is_readable(values: Tensor) -> bool:
+    """Whether code may branch on the values at no cost: no wait for a device, no graph to break, no vmap."""
+    return values.is_cpu and not torch.compiler.is_compiling() and torch.func.debug_unwrap(values) is values
+
+
+def principal_scores(points: Tensor, most: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Coordinates (n, k) on the leading principal axes, two radii (n, 2), and those axes (d, k), for float64 points.
+
+    The radii are the norm of the standardised coordinates, and the norm of what they leave out.
+    """
+    centred = points - points.mean(0)
+    wide = len(centred) < centred.shape[1]
+    variances, vectors = torch.linalg.eigh(centred @ centred.T if wide else centred.T @ centred)
+    count = min(most, max(1, int((variances > 1e-10 * variances[-1]).sum())))
+    axes = unit(vectors[:, -count:].T @ centred).T.flip(1) if wide else vectors[:, -count:].flip(1)
+    scores = centred @ axes
+    rest = (centred - scores @ axes.T).norm(dim=1) * (variances[:-count].sum() > 1e-9 * variances[-1])
+    return scores, torch.stack([(scores / scores.std(0).clamp_min(1e-300)).norm(dim=1), rest], dim=1), axes

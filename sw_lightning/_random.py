@@ -63,3 +63,11 @@ class Draws:
     def tensor(self, values: np.ndarray) -> Tensor:
         """Bring values drawn by NumPy to this dtype and device."""
         return torch.as_tensor(values, dtype=self.dtype, device=self.device)
+
+
+def capped_rows(cloud: Tensor, most: int) -> Tensor:
+    """Rows at evenly spaced ranks along a fixed direction, so that equal clouds give equal samples."""
+    if len(cloud) <= most:
+        return torch.arange(len(cloud))
+    direction = torch.randn(cloud.shape[1], generator=derived_generator("sample")).to(cloud)
+    return (cloud @ direction).argsort().cpu()[(2 * torch.arange(most) + 1) * len(cloud) // (2 * most)]

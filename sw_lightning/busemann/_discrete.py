@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
-from sw_lightning._checks import as_points, as_tensor, check_clouds, normalised_weights
+from sw_lightning._checks import as_points, as_tensor, check_clouds, check_exact_size, normalised_weights
+from sw_lightning._numerics import squared_distances
 from sw_lightning.busemann._speed import speed_from
-from sw_lightning.transport._exact import check_exact_size, optimal_plan, squared_distances
+from sw_lightning.transport import optimal_plan
 
 
 def busemann_discrete(points: Tensor, start: Tensor, end: Tensor, *, weights: Tensor | None = None) -> Tensor:

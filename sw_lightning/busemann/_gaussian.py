@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from sw_lightning._numerics import safe_power
+from sw_lightning._numerics import trace_of_root
 from sw_lightning.busemann._speed import speed_from
 
 
@@ -44,13 +44,6 @@ def is_gaussian_ray(start: Gaussian, end: Gaussian) -> bool:
     """Whether the geodesic extends for ever, which it does when S is positive semi-definite."""
     stretches = torch.linalg.eigvalsh(_stretch(start[1], end[1]).detach())
     return bool((stretches >= -(torch.finfo(stretches.dtype).eps ** 0.5) * (1 + stretches[..., -1:].abs())).all())
-
-
-def trace_of_root(matrices: Tensor) -> Tensor:
-    """tr M^(1/2) for positive semi-definite M. Eigenvalues that are only rounding count as 0, with no gradient."""
-    values = torch.linalg.eigvalsh(matrices)
-    rounding = 8 * torch.finfo(values.dtype).eps * values[..., -1:]
-    return safe_power(torch.where(values <= rounding, 0.0, values), 0.5).sum(-1)
 
 
 def _identity(like: Tensor) -> Tensor:

@@ -1,14 +1,12 @@
 """Closed forms on the line."""
 
-import math
-
 import torch
 from torch import Tensor
 
-from sw_lightning._checks import as_tensor, normalised_weights, widest_float, working_dtype
+from sw_lightning._checks import as_tensor, normalised_weights, working_dtype
+from sw_lightning._numerics import gaussian_spread, widest_float
 from sw_lightning.busemann._speed import speed_from
-from sw_lightning.transport import wasserstein_1d
-from sw_lightning.transport._line import sorted_rows
+from sw_lightning.transport import sorted_rows, wasserstein_1d
 
 
 def busemann_1d(points: Tensor, start: Tensor, end: Tensor, *, weights: Tensor | None = None) -> Tensor:
@@ -59,13 +57,3 @@ def busemann_1d_gaussian(
         ascending, order = points.sort(-1)
         mean, spread = points @ weights.to(points), gaussian_spread(ascending, weights[order].cumsum(-1)[..., :-1])
     return -((m1 - m0) * (mean - m0) + (s1 - s0) * (spread - s0)) / speed_from((m1 - m0) ** 2 + (s1 - s0) ** 2)
-
-
-def gaussian_spread(ascending: Tensor, levels: Tensor | None = None) -> Tensor:
-    """s for sorted atoms, given the cumulative weights between them. Summing by parts makes it blind to any shift."""
-    if levels is None:
-        count = ascending.shape[-1]
-        levels = torch.arange(1, count, dtype=widest_float(ascending.device), device=ascending.device) / count
-    tiny = torch.finfo(levels.dtype).eps
-    density = torch.exp(-torch.special.ndtri(levels.clamp(tiny, 1 - tiny)).square() / 2) / math.sqrt(2 * math.pi)
-    return torch.linalg.vecdot(ascending.diff(dim=-1), density.to(ascending.dtype))

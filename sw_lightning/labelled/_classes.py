@@ -1,11 +1,12 @@
 """Which class of one data set corresponds to which class of another."""
 
-from typing import Any, NamedTuple
+from collections.abc import Hashable
+from typing import NamedTuple
 
-from sw_lightning._checks import check_count
+from sw_lightning._checks import Array, check_count
 from sw_lightning.labelled._otdd import exact_class_costs
 from sw_lightning.labelled._sets import LabelledSet, comparable
-from sw_lightning.transport._exact import optimal_plan
+from sw_lightning.transport import optimal_plan
 
 
 class ClassMatch(NamedTuple):
@@ -17,11 +18,13 @@ class ClassMatch(NamedTuple):
             class having equal weight, with W_2 between classes as the ground distance.
     """
 
-    labels: dict[Any, Any]
+    labels: dict[Hashable, Hashable]
     wow: float
 
 
-def match_classes(x1: Any, labels1: Any, x2: Any, labels2: Any, *, max_per_class: int | None = None) -> ClassMatch:
+def match_classes(
+    x1: Array, labels1: Array, x2: Array, labels2: Array, *, max_per_class: int | None = None
+) -> ClassMatch:
     """Pair the classes one to one, at the least total exact W_2^2. Classes left over take their nearest.
 
     Arguments are as for ``dataset_distance``. ``max_per_class`` uses at most that many rows of each class.

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from itertools import combinations
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from sw_lightning._checks import check_count, choose
+from sw_lightning._checks import Array, check_count, choose
 from sw_lightning._numerics import safe_power
 from sw_lightning._random import Draws, derived_generator
 from sw_lightning.labelled._otdd import check_otdd_size, squared_otdd
@@ -28,10 +29,10 @@ class DistanceMatrix(NamedTuple):
 
 
 def dataset_distance(
-    x1: Any,
-    labels1: Any,
-    x2: Any,
-    labels2: Any,
+    x1: Array,
+    labels1: Array,
+    x2: Array,
+    labels2: Array,
     *,
     method: str = "swb1dg",
     num_slices: int = 1000,
@@ -66,7 +67,7 @@ def dataset_distance(
 
 
 def dataset_distance_matrix(
-    sets: Sequence[tuple[Any, Any]],
+    sets: Sequence[tuple[Array, Array]],
     *,
     method: str = "swb1dg",
     num_slices: int = 1000,
@@ -110,7 +111,7 @@ def _matrix(
     if max_samples is not None:
         check_count("max_samples", max_samples)
         seed = Draws(generator, torch.float32, torch.device("cpu")).seed()
-        sets = [_sampled(one, max_samples, seed) for one in sets]
+        sets = [sampled(one, max_samples, seed) for one in sets]
     check_feasible(sets, method, slicing)
     costs = squared_samples(sets, method, slicing, generator)
     distances = safe_power(costs.mean(1), 0.5)
@@ -126,9 +127,11 @@ def _matrix(
     return DistanceMatrix(square(distances), square(errors))
 
 
-def _sampled(labelled: LabelledSet, most: int, seed: int) -> LabelledSet:
+def sampled(labelled: LabelledSet, most: int, seed: int) -> LabelledSet:
     """Sets of one size keep the same rows, so that a set stays at distance 0 from itself."""
     if len(labelled.points) <= most:
         return labelled
     kept = torch.randperm(len(labelled.points), generator=derived_generator(seed))[:most]
-    return LabelledSet(labelled.points[kept].view(most, *labelled.row_shape), labelled.codes[kept])
+    return LabelledSet(
+        labelled.points[kept].view(most, *labelled.row_shape), np.array(labelled.labels(), object)[kept.numpy()]
+    )

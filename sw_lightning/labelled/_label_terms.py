@@ -8,14 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sw_lightning._checks import widest_float
-from sw_lightning._numerics import orthonormalise
+from sw_lightning._numerics import gaussian_spread, orthonormalise, trace_of_root, widest_float
 from sw_lightning._random import Draws
-from sw_lightning.busemann._gaussian import trace_of_root
-from sw_lightning.busemann._line import gaussian_spread
 from sw_lightning.labelled._reduction import principal_coordinates
 from sw_lightning.labelled._sets import LabelledSet
-from sw_lightning.transport._line import sorted_rows
+from sw_lightning.transport import sorted_rows
 
 
 class LabelTerm(Protocol):

@@ -5,10 +5,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from sw_lightning._checks import widest_float
+from sw_lightning._checks import check_exact_size
+from sw_lightning._numerics import squared_distances, widest_float
 from sw_lightning.labelled._sets import LabelledSet
-from sw_lightning.transport._exact import check_exact_size, optimal_plan, plan_cost, squared_distances
-from sw_lightning.transport._gaussian import covariance_factor, gaussian_cost
+from sw_lightning.transport import covariance_factor, gaussian_cost, optimal_plan
 
 _MOST_CLASS_PAIRS = 250_000
 
@@ -34,7 +34,7 @@ def squared_otdd(first: LabelledSet, second: LabelledSet, gaussian: bool) -> Ten
         block += row[second.classes.cpu()]
     rows, columns, masses = plan = optimal_plan(costs)
     label_part = label_costs[first.classes[rows], second.classes[columns]] @ masses.to(label_costs)
-    return plan_cost(x, y, plan) + label_part.to(x.dtype)
+    return plan.cost(x, y) + label_part.to(x.dtype)
 
 
 Classes = tuple[Tensor, ...]
@@ -46,7 +46,7 @@ def _table(cost: Callable[[int, int], Tensor], xs: Classes, ys: Classes) -> Tens
 
 def _exact_costs(xs: Classes, ys: Classes, costs: Tensor) -> Tensor:
     blocks = [rows.split([len(y) for y in ys], dim=1) for rows in costs.split([len(x) for x in xs])]
-    return _table(lambda i, j: plan_cost(xs[i], ys[j], optimal_plan(blocks[i][j])), xs, ys)
+    return _table(lambda i, j: optimal_plan(blocks[i][j]).cost(xs[i], ys[j]), xs, ys)
 
 
 def _gaussian_costs(xs: Classes, ys: Classes, costs: Tensor) -> Tensor:
@@ -69,4 +69,4 @@ def exact_class_costs(first: LabelledSet, second: LabelledSet, most_rows: int | 
     )
     check_class_pairs(first, second)
     check_exact_size(max(map(len, xs)), max(map(len, ys)), "give max_per_class")
-    return _table(lambda i, j: plan_cost(xs[i], ys[j], optimal_plan(squared_distances(xs[i], ys[j]))), xs, ys)
+    return _table(lambda i, j: optimal_plan(squared_distances(xs[i], ys[j])).cost(xs[i], ys[j]), xs, ys)

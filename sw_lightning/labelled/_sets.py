@@ -1,27 +1,15 @@
 """A labelled data set, with its rows grouped by class and never copied."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from copy import copy
 from itertools import groupby
-from typing import Any, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from sw_lightning._checks import as_points, as_tensor
-
-
-def encode_labels(name: str, labels: Any, count: int) -> tuple[Tensor, list[Any]]:
-    """Each row's class number, and the classes' labels in order of first appearance."""
-    values = labels.detach().cpu().numpy() if isinstance(labels, Tensor) else np.asarray(labels)
-    if values.shape not in ((count,), (count, 1)):
-        raise ValueError(f"{name} has shape {values.shape}, but there are {count:,} rows; give one label for each row")
-    numbers: dict[Any, int] = {}
-    codes = [numbers.setdefault(label, len(numbers)) for label in values.reshape(count).tolist()]
-    if any(label is None or label != label for label in numbers):
-        raise ValueError(f"{name} holds NaN or None; drop the unlabelled rows, or give them a label of their own")
-    return torch.tensor(codes, dtype=torch.int64), list(numbers)
+from sw_lightning._checks import Array, as_points, as_tensor, encode_labels
 
 
 class LabelledSet:
@@ -36,7 +24,7 @@ class LabelledSet:
         classes: The class number of each place in ``order``.
     """
 
-    def __init__(self, points: Any, labels: Any, names: tuple[str, str] = ("x", "labels")) -> None:
+    def __init__(self, points: Array, labels: Array, names: tuple[str, str] = ("x", "labels")) -> None:
         self.row_shape = tuple(as_tensor(points).shape[1:])
         self.points = as_points(names[0], points)
         codes, found = encode_labels(names[1], labels, len(self.points))
@@ -55,7 +43,7 @@ class LabelledSet:
         """Each row's class number, in the user's order."""
         return self.classes[self.order.argsort()]
 
-    def labels(self) -> list[Any]:
+    def labels(self) -> list[Hashable]:
         return [self.names[code] for code in self.codes.tolist()]
 
     def per_class(self, summarise: Callable[[Tensor], Tensor], grouped: Tensor) -> Tensor:
@@ -78,3 +66,10 @@ def comparable(sets: Sequence[LabelledSet]) -> list[LabelledSet]:
             raise ValueError(f"set 1 is on {first.device} and set {index} on {other.points.device}; use one device")
     dtype = torch.float64 if any(one.points.dtype == torch.float64 for one in sets) else torch.float32
     return [one.moved_to(one.points.to(dtype)) for one in sets]
+
+
+class Labelled(NamedTuple):
+    """float32 rows, and one label for each. Images have shape (N, C, H, W) and values from 0 to 1."""
+
+    points: Tensor
+    labels: np.ndarray

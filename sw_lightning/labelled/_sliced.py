@@ -15,8 +15,7 @@ from sw_lightning._random import Draws
 from sw_lightning.labelled._label_terms import GaussianBusemann, LabelTerm, LineBusemann, Moments
 from sw_lightning.labelled._projections import convolutional_directions
 from sw_lightning.labelled._sets import LabelledSet
-from sw_lightning.transport._line import row_costs
-from sw_lightning.transport._matching import Matching
+from sw_lightning.transport import Matching, line_costs
 
 SLICED_METHODS = ("swb1dg", "swbg", "sotdd")
 # Slices are drawn in blocks of a fixed size, so that a seed gives the same ones whatever the sets.
@@ -57,7 +56,7 @@ class Slicing:
                     term.place(index, (directions @ one.points.T).index_select(1, one.order), parameters)
                     for index, one in enumerate(sets)
                 ]
-                return torch.stack([row_costs(a, b, Matching(2)) for a, b in combinations(placed, 2)])
+                return torch.stack([line_costs(a, b, Matching(2)) for a, b in combinations(placed, 2)])
 
         costs = []
         with full_precision(points.device):

@@ -1,63 +1,30 @@
 """From clouds and a slicer to the loss."""
 
-from typing import Any, NamedTuple
-
 import torch
 from torch import Tensor
 
-from sw_lightning._checks import as_tensor, check_clouds, normalised_weights, working_dtype
-from sw_lightning._numerics import full_precision
+from sw_lightning._checks import Array, as_tensor
+from sw_lightning._numerics import full_precision, is_readable, safe_power
+from sw_lightning.loss._record import LossRecord
 from sw_lightning.slicers import Clouds, Slicer
-from sw_lightning.transport._matching import Matching
 
 
-class Slices(NamedTuple):
-    """The detached directions (L, d) of one call, and their weights (L,) or None for equal ones."""
-
-    directions: Tensor
-    weights: Tensor | None
-
-
-def local_clouds(
-    x: Any, y: Any, x_weights: Any, y_weights: Any, p: float, portable: bool, generator: torch.Generator | None
-) -> Clouds:
-    x, y = as_tensor(x), as_tensor(y)
-    check_clouds(x, y)
-    dtype = working_dtype(x, y)
-    matching = Matching(
-        p,
-        normalised_weights("x_weights", x_weights, x.shape[0], x.device),
-        normalised_weights("y_weights", y_weights, y.shape[0], y.device),
-        portable,
-    )
-    if x.dtype != dtype or y.dtype != dtype:
-        x, y = x.to(dtype), y.to(dtype)
-    return Clouds(x, y, matching, generator)
-
-
-def evaluate(clouds: Clouds, slicer: Slicer, num_slices: int, directions: Any = None) -> tuple[Tensor, Slices]:
-    """Return SW_p^p, and the slices behind it."""
+def evaluate(clouds: Clouds, slicer: Slicer, num_slices: int, root: bool, directions: Array | None) -> LossRecord:
     with full_precision(clouds.random.device):
-        if directions is None:
-            directions = _choose_directions(clouds, slicer, num_slices)
-        directions = as_tensor(directions).to(clouds.random.device, clouds.random.dtype)
-        if directions.ndim != 2 or directions.shape[0] == 0 or directions.shape[1] != clouds.dim:
-            raise ValueError(
-                f"directions must have shape (slices, {clouds.dim}), got {tuple(directions.shape)}; "
-                "POT's projections are the transpose of that"
-            )
-        if type(slicer).slice_weights is Slicer.slice_weights:
-            return clouds._attached_mean_cost(directions), Slices(directions.detach(), None)
-        costs = clouds._attached_costs(directions)
-        weights = slicer.slice_weights(costs, directions, clouds)
-        if weights is None:
-            return costs.mean(), Slices(directions.detach(), None)
-        if weights.shape != costs.shape:
-            raise ValueError(
-                f"{type(slicer).__name__}.slice_weights returned shape {tuple(weights.shape)}; "
-                f"it must return one weight for each slice, shape {tuple(costs.shape)}"
-            )
-        return (weights * costs).sum(), Slices(directions.detach(), weights.detach())
+        slices = _checked(_choose_directions(clouds, slicer, num_slices) if directions is None else directions, clouds)
+        value, weights = _linear_cost(clouds, slicer, slices)
+        has_features, unit = slicer.has_features, None
+        adaptive = clouds._was_read or weights is not None or has_features
+        if has_features:
+            value = value + _feature_cost(clouds, slicer)
+        elif root and _may_be_out_of_range(value, clouds.p):
+            # A p-th power can overflow or vanish where its root would not. In units of the largest gap it cannot.
+            unit = clouds._largest_gap(slices)
+            unit = torch.where((unit > 0) & unit.isfinite(), unit, 1.0)
+            value, weights = _linear_cost(clouds._divided_by(unit[..., None, None]), slicer, slices)
+        if root:
+            value = safe_power(value, 1 / clouds.p) if unit is None else unit * safe_power(value, 1 / clouds.p)
+        return LossRecord(*clouds._local, slices.detach(), weights, clouds.p, root, value, slicer, adaptive)
 
 
 def _choose_directions(clouds: Clouds, slicer: Slicer, num_slices: int) -> Tensor:
@@ -66,3 +33,50 @@ def _choose_directions(clouds: Clouds, slicer: Slicer, num_slices: int) -> Tenso
     # Validation runs in inference mode, where a slicer could not take the gradients of its inner ascent.
     with torch.inference_mode(False), torch.no_grad():
         return slicer.directions(clouds, num_slices).detach()
+
+
+def _checked(given: Array, clouds: Clouds) -> Tensor:
+    directions = as_tensor(given).to(clouds.random.device, clouds.random.dtype)
+    if directions.ndim != 2 or directions.shape[0] == 0 or directions.shape[1] != clouds.dim:
+        raise ValueError(
+            f"directions must have shape (slices, {clouds.dim}), got {tuple(directions.shape)}; "
+            "POT's projections are the transpose of that"
+        )
+    return directions
+
+
+def _linear_cost(clouds: Clouds, slicer: Slicer, directions: Tensor) -> tuple[Tensor, Tensor | None]:
+    """SW_p^p, and the slices' weights."""
+    if type(slicer).slice_weights is Slicer.slice_weights:
+        return clouds._attached_mean_cost(directions), None
+    costs = clouds._attached_costs(directions)
+    weights = slicer.slice_weights(costs, directions, clouds)
+    if weights is None:
+        return costs.mean(), None
+    if weights.shape != costs.shape:
+        raise ValueError(
+            f"{type(slicer).__name__}.slice_weights returned shape {tuple(weights.shape)}; "
+            f"it must return one weight for each slice, shape {tuple(costs.shape)}"
+        )
+    return (weights * costs).sum(), weights.detach()
+
+
+def _feature_cost(clouds: Clouds, slicer: Slicer) -> Tensor | float:
+    features = slicer.features(clouds._attached_points(), clouds)
+    if features is None:
+        return 0.0
+    if features.ndim != 2 or len(features) != sum(clouds.sizes):
+        raise ValueError(
+            f"{type(slicer).__name__}.features returned shape {tuple(features.shape)}; "
+            f"it must return one row for each point, shape ({sum(clouds.sizes)}, features)"
+        )
+    return clouds.feature_costs(features.to(clouds.random.dtype)).mean()
+
+
+def _may_be_out_of_range(powers: Tensor, p: float) -> bool:
+    if not is_readable(powers):
+        return p > 2
+    # With room to spare for the gradient.
+    most = torch.finfo(powers.dtype).max ** 0.7
+    low, high = (powers.min().item(), powers.max().item()) if powers.ndim else (powers.item(),) * 2
+    return p > 1 and not 1 / most < low <= high < most

@@ -4,19 +4,16 @@ Each rank projects its own points on all directions. One all-to-all then hands e
 its share of the directions, which it alone sorts. Features never travel.
 """
 
-from typing import Any
-
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from sw_lightning import _distributed as group
-from sw_lightning._checks import as_tensor, as_weights, check_clouds, normalised_weights, widest_float, working_dtype
-from sw_lightning._numerics import full_precision
+from sw_lightning._checks import Array, as_tensor, as_weights, check_clouds, normalised_weights, working_dtype
+from sw_lightning._chunks import in_chunks, slices_per_chunk
+from sw_lightning._numerics import full_precision, tame_padding, widest_float
 from sw_lightning.slicers import Clouds
-from sw_lightning.transport._line import row_costs
-from sw_lightning.transport._matching import Matching
-from sw_lightning.transport._slices import in_chunks, slices_per_chunk
+from sw_lightning.transport import Matching, line_costs
 
 
 class ShardedClouds(Clouds):
@@ -48,7 +45,7 @@ class ShardedClouds(Clouds):
             with full_precision(x.device):
                 a = group.swap_points_for_slices(part @ x.T, self._shards[0])
                 b = group.swap_points_for_slices(part @ y.T, self._shards[1])
-                return group.gather_rows(row_costs(a, b, matching), group.even_shares(len(part), ranks))
+                return group.gather_rows(line_costs(a, b, matching), group.even_shares(len(part), ranks))
 
         chunk = ranks * slices_per_chunk(sum(self.sizes), x.device)
         return in_chunks(costs_of, group.replicated(directions), chunk)
@@ -56,9 +53,18 @@ class ShardedClouds(Clouds):
     def _attached_mean_cost(self, directions: Tensor) -> Tensor:
         return self._attached_costs(directions).mean()
 
+    def _attached_points(self) -> Tensor:
+        return torch.cat([group.gather_rows(*shards) for shards in zip(self._local, self._shards, strict=True)])
+
 
 def sharded_clouds(
-    x: Any, y: Any, x_weights: Any, y_weights: Any, p: float, portable: bool, generator: torch.Generator | None
+    x: Array,
+    y: Array,
+    x_weights: Tensor | None,
+    y_weights: Tensor | None,
+    p: float,
+    portable: bool,
+    generator: torch.Generator | None,
 ) -> ShardedClouds:
     """Agree with the other ranks on sizes, dtype and gradients. Bad input on any rank raises on all."""
     clouds = [as_tensor(x), as_tensor(y)]
@@ -77,7 +83,7 @@ def sharded_clouds(
         facts, problem = [1] + [0] * 10, str(error)
     failed, dims, doubles, *sides = zip(*group.gather_integers(facts, device), strict=True)
     if any(failed):
-        problems: list[Any] = [None] * len(failed)
+        problems: list[str | None] = [None] * len(failed)
         dist.all_gather_object(problems, problem)
         raise ValueError(f"on rank {failed.index(1)}: {problems[failed.index(1)]}")
     if len(set(dims)) > 1:
@@ -96,6 +102,8 @@ def sharded_clouds(
             own = torch.zeros(0, dtype=widest_float(device), device=device) if weights[side] is None else weights[side]
             gathered = group.gather_rows(_joining_backward(own, any(weights_need_gradient)), sizes)
             weights[side] = normalised_weights(f"{name}_weights", gathered, sum(sizes), device)
+            if not gathered.all():
+                clouds[side] = tame_padding(clouds[side], own / gathered.sum(), group.sum_over_ranks)
     return ShardedClouds(clouds[0], clouds[1], Matching(p, weights[0], weights[1], portable), generator, shards)
 
 

@@ -1,19 +1,19 @@
 """The loss as a module, over the global batch."""
 
-from contextlib import nullcontext
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
 import torch
 from torch import Tensor, nn
 
 from sw_lightning import _distributed as group
-from sw_lightning._checks import as_tensor, check_count, check_order
-from sw_lightning._numerics import safe_power
+from sw_lightning._checks import as_tensor, check_count, check_order, choose, wants_portable
+from sw_lightning._migration import migrated_extra_state
 from sw_lightning._random import derived_generator
-from sw_lightning.loss._evaluation import Slices, evaluate, local_clouds
 from sw_lightning.loss._global_batch import sharded_clouds
-from sw_lightning.slicers import Slicer, make_slicer
-from sw_lightning.transport._line import wants_portable
+from sw_lightning.loss._local import evaluate_any, is_batch, local_clouds
+from sw_lightning.loss._record import LossRecord, reported
+from sw_lightning.slicers import Clouds, Slicer, make_slicer
 
 
 class SlicedWassersteinLoss(nn.Module):
@@ -21,7 +21,7 @@ class SlicedWassersteinLoss(nn.Module):
 
     In a process group it is the loss of the global batch, the ranks' rows taken in rank order. Every rank must call
     it, and shards may be uneven or empty. After DDP's averaging, parameter gradients equal one process's; a tensor
-    outside DDP receives world-size times its gradient.
+    outside DDP receives world-size times its gradient. The pairs of a batch of clouds stay on their rank.
 
     Args:
         slicer: A ``Slicer`` or its name.
@@ -32,6 +32,10 @@ class SlicedWassersteinLoss(nn.Module):
             ``state_dict``, and calls in eval mode do not move it. None follows rank 0's global seed.
         sync: False keeps the loss to this rank's own batch.
         backend: "auto" for the device's tuned solver, or "portable" for plain torch.
+        reduction: For a batch of pairs: the "mean" of their values, their "sum", or "none" for shape (...).
+
+    Attributes:
+        record: The ``LossRecord`` of the latest call, detached. None before the first.
     """
 
     def __init__(
@@ -44,6 +48,7 @@ class SlicedWassersteinLoss(nn.Module):
         seed: int | None = None,
         sync: bool = True,
         backend: str = "auto",
+        reduction: str = "mean",
     ) -> None:
         super().__init__()
         check_order(p)
@@ -52,7 +57,9 @@ class SlicedWassersteinLoss(nn.Module):
         self.num_slices, self.p, self.root, self.sync = num_slices, p, root, sync
         self._portable = wants_portable(backend)
         self._stream = None if seed is None else _SeededStream(seed)
-        self._last_slices: Slices | None = None
+        self.reduction = choose("reduction", reduction, ("mean", "sum", "none"))
+        self.record: LossRecord | None = None
+        self.register_load_state_dict_pre_hook(_complete_state)
 
     def forward(
         self,
@@ -63,22 +70,56 @@ class SlicedWassersteinLoss(nn.Module):
         *,
         directions: Tensor | None = None,
     ) -> Tensor:
-        """Compare ``x`` (n, d) with ``y`` (m, d). Weights are normalised over the global batch."""
-        device = as_tensor(x).device
-        generator = None if self._stream is None else self._stream.next_generator(device)
-        sharded = self.sync and group.world_size() > 1
-        make_clouds = sharded_clouds if sharded else local_clouds
+        """Compare ``x`` (..., n, d) with ``y`` (..., m, d). A single pair's weights are normalised over all ranks."""
+        generator = None if self._stream is None else self._stream.next_generator()
+        make_clouds: Callable[..., Clouds] = local_clouds
+        sharing: AbstractContextManager[object] = nullcontext()
+        if self.sync and group.world_size() > 1 and not is_batch(x, y):
+            make_clouds = sharded_clouds
+            if generator is None:
+                # One seed gives different numbers on different GPU models, so ranks draw on the CPU.
+                generator, sharing = torch.default_generator, _first_ranks_numbers(as_tensor(x).device)
         clouds = make_clouds(x, y, x_weights, y_weights, self.p, self._portable, generator)
-        with group.first_ranks_random_state(device) if sharded and generator is None else nullcontext():
-            value, self._last_slices = evaluate(clouds, self.slicer, self.num_slices, directions)
-        return safe_power(value, 1 / self.p) if self.root else value
+        with sharing:
+            record = evaluate_any(clouds, self.slicer, self.num_slices, self.root, directions)
+        self.record = record.detached()
+        value = reported(record)
+        if value.ndim == 0 or self.reduction == "none":
+            return value
+        return value.mean() if self.reduction == "mean" else value.sum()
 
-    def _reseed(self, seed: int) -> None:
+    def reseed(self, seed: int) -> None:
+        """Change the seed, and keep the position in the sequence. A loss that was built without a seed ignores it."""
         if self._stream is not None:
             self._stream.seed = seed
 
     def extra_repr(self) -> str:
         return f"num_slices={self.num_slices}, p={self.p}, root={self.root}"
+
+    def __getstate__(self) -> dict[str, object]:
+        """A saved or copied model should not carry the last batch."""
+        return {**super().__getstate__(), "record": None}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        super().__setstate__({"reduction": "mean", "record": None, **state})
+
+
+@contextmanager
+def _first_ranks_numbers(device: torch.device) -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.enter_context(group.first_ranks_random_state(torch.default_generator, device))
+        if device.type == "cuda":  # for a user's slicer that calls torch's own functions
+            stack.enter_context(group.first_ranks_random_state(torch.cuda.default_generators[device.index], device))
+        yield
+
+
+def _complete_state(loss: nn.Module, state: dict[str, object], prefix: str, *_: object) -> None:
+    """Weights from before the loss was added to a model leave the loss as it is, even when loaded strictly."""
+    if not any(key.startswith(prefix) for key in state):
+        state.update(loss.state_dict(prefix=prefix))
+    for key, current in loss.state_dict(prefix=prefix).items():
+        if isinstance(current, Tensor) and isinstance(saved := state.get(key), dict):
+            state[key] = migrated_extra_state(saved)
 
 
 class _SeededStream(nn.Module):
@@ -90,13 +131,14 @@ class _SeededStream(nn.Module):
         self.seed = int(seed)
         self.calls = {"train": 0, "eval": 0}
 
-    def next_generator(self, device: torch.device) -> torch.Generator:
+    def next_generator(self) -> torch.Generator:
+        """On the CPU, so that a seed gives the same directions on every device."""
         mode = "train" if self.training else "eval"
         self.calls[mode] += 1
-        return derived_generator(self.seed, mode, self.calls[mode], device=device)
+        return derived_generator(self.seed, mode, self.calls[mode])
 
-    def get_extra_state(self) -> dict[str, Any]:
-        return dict(self.calls)
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor([self.calls["train"], self.calls["eval"]])
 
-    def set_extra_state(self, state: dict[str, Any]) -> None:
-        self.calls = dict(state)
+    def set_extra_state(self, state: Tensor) -> None:
+        self.calls = {"train": int(state[0]), "eval": int(state[1])}

@@ -1,6 +1,23 @@
-"""torchmetrics metrics between clouds and between labelled data sets. All are rooted, and right under DDP."""
+"""Measures of how far apart two sets are: torchmetrics classes, a classifier's accuracy, and a permutation test."""
 
+from sw_lightning.metrics._classifier import Accuracy, c2st
 from sw_lightning.metrics._clouds import BuresDistance, SlicedWassersteinDistance, WassersteinDistance
+from sw_lightning.metrics._comparison import ColumnDifference, Comparison, compare
 from sw_lightning.metrics._labelled import DatasetDistance
+from sw_lightning.metrics._quality import Quality, baselines, column_errors, quality
 
-__all__ = ["BuresDistance", "DatasetDistance", "SlicedWassersteinDistance", "WassersteinDistance"]
+__all__ = [
+    "Accuracy",
+    "BuresDistance",
+    "ColumnDifference",
+    "Comparison",
+    "DatasetDistance",
+    "Quality",
+    "SlicedWassersteinDistance",
+    "WassersteinDistance",
+    "baselines",
+    "c2st",
+    "column_errors",
+    "compare",
+    "quality",
+]

@@ -5,13 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sw_lightning._checks import check_count, check_order
-from sw_lightning._random import derived_generator
+from sw_lightning._checks import check_count, check_exact_size, check_order
+from sw_lightning._random import capped_rows
 from sw_lightning.loss import sliced_wasserstein
 from sw_lightning.metrics._rows import RowsMetric
-from sw_lightning.transport import exact_wasserstein
-from sw_lightning.transport._exact import check_exact_size
-from sw_lightning.transport._gaussian import covariance_factor, gaussian_cost
+from sw_lightning.transport import covariance_factor, exact_wasserstein, gaussian_cost
 
 
 class CloudMetric(RowsMetric):
@@ -35,14 +33,6 @@ class WassersteinDistance(CloudMetric):
 
     def compute(self) -> Tensor:
         return exact_wasserstein(*(cloud[capped_rows(cloud, self.max_samples)] for cloud in self._clouds()))
-
-
-def capped_rows(cloud: Tensor, most: int) -> Tensor:
-    """Rows at evenly spaced ranks along a fixed direction, so that equal clouds give equal samples."""
-    if len(cloud) <= most:
-        return torch.arange(len(cloud))
-    direction = torch.randn(cloud.shape[1], generator=derived_generator("sample")).to(cloud)
-    return (cloud @ direction).argsort().cpu()[(2 * torch.arange(most) + 1) * len(cloud) // (2 * most)]
 
 
 class SlicedWassersteinDistance(CloudMetric):

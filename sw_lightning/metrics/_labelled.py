@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 from torchmetrics.utilities import dim_zero_cat
 
-from sw_lightning._checks import choose
+from sw_lightning._checks import choose, encode_labels
 from sw_lightning._random import derived_seed
 from sw_lightning.labelled import METHODS, dataset_distance
-from sw_lightning.labelled._sets import encode_labels
 from sw_lightning.metrics._rows import RowsMetric
 
 

@@ -1,88 +1,333 @@
-"""What all modules share: a seed, a divergence guard, and checkpoints that hold only plain values."""
+"""The public base of all modules."""
 
-from typing import Any
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from typing import Any, NamedTuple
 
 import torch
-from lightning.pytorch import LightningModule
+from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
+from torch.optim import Optimizer
 
-from sw_lightning._checks import check_count
-from sw_lightning.modules._guard import DivergenceGuard, all_finite
+from sw_lightning import _distributed as group
+from sw_lightning._checks import check_rate, check_share
+from sw_lightning._modes import HALF_TYPES, in_eval_mode, in_float32, same_randomness
+from sw_lightning._numerics import mean_variance
+from sw_lightning._random import Draws, derived_generator
+from sw_lightning.loss import LossRecord, SlicedWassersteinLoss
+from sw_lightning.modules import _optimizers as optimizers
+from sw_lightning.modules._optimizers import UNIT_RATE, LRSchedulerCallable, OptimizerCallable
+from sw_lightning.modules._session import Session
+from sw_lightning.modules._stored import StoredModule
+from sw_lightning.rates import (
+    ConstantRate,
+    CurvatureRate,
+    Observation,
+    RateRule,
+    Schedule,
+    WarmUpDecay,
+    innermost,
+    network_curvature,
+)
+from sw_lightning.slicers import Slicer, describe_slicer, make_slicer
 
-CHECKPOINT_FORMAT = 1
-_KEY = "sw_lightning"
+# A network that starts at zero grows sharper as it learns, and fastest at first.
+_EARLY_MEASUREMENTS, _MEASUREMENT_GAP = (10, 25, 50), 100
+# A larger jump is divergence, which is the guard's to mend.
+_MOST_SHARPENING = 30
 
 
-class GuardedModule(LightningModule):
-    def __init__(self, seed: int | None, on_divergence: str) -> None:
-        super().__init__()
-        if seed is not None:
-            check_count("seed", seed, 0)
-        self.seed = int(torch.randint(2**62, ())) if seed is None else int(seed)
-        self._guard = DivergenceGuard(on_divergence)
-        self._own_objects: list[str] = []
-        # Whatever else a resumed run needs, as plain numbers.
-        self._progress: dict[str, Any] = {}
+class CloudPair(NamedTuple):
+    """What ``SWModule.clouds`` returns. A plain tuple of its first two or four fields will do.
+
+    Attributes:
+        x: The cloud that the module makes, shape (n, d), or (pairs, n, d) for a batch of clouds.
+        y: The cloud that it should match, shape (m, d) or (pairs, m, d).
+        x_weights: Shape (n,), or None for equal weights.
+        y_weights: Shape (m,), likewise.
+        penalty: A scalar that is added to what training descends. The automatic rate takes it to be mild.
+    """
+
+    x: Tensor
+    y: Tensor
+    x_weights: Tensor | None = None
+    y_weights: Tensor | None = None
+    penalty: Tensor | None = None
+
+
+class SWModule(StoredModule):
+    """A LightningModule that descends an SW loss. Give it parameters, and write ``clouds``.
+
+    It brings the loss of the global batch, an automatic rate, the divergence guard, and checkpoints that resume
+    exactly.
+
+    Args:
+        slicer: A ``Slicer`` or its name.
+        slicer_options: Arguments for a slicer given by name.
+        num_slices: L.
+        p: The cost's order.
+        root: Use the rooted loss. The automatic rate descends SW_p^2, whatever p and ``root`` are.
+        lr: "auto", or a number. A number is a base rate under ``ESSFCallback``, and the raw rate without it.
+        schedule: Warm up for 50 steps and decay over the second half. None does so for "auto" with no scheduler.
+        momentum: Nesterov momentum for the module's own SGD, from 0 to below 1.
+        optimizer: Builds your optimiser from the parameters, as ``partial(torch.optim.Adam, lr=1e-3)`` does. Its rate
+            is obeyed. SGD's class, or a partial of it that names no rate, gets ``lr``.
+        scheduler: Builds a scheduler from the optimiser. It steps after every update. An automatic rate counts as 1 to
+            it, unless it brings a rate of its own, as ``OneCycleLR`` does.
+        seed: Chooses the slices and ``noise``. None draws it from the global seed.
+        on_divergence: "back_off" to the last good weights and a lower rate, or "stop" with a ``DivergenceError``.
+
+    Attributes:
+        loss: The ``SlicedWassersteinLoss``.
+        controller: The ``RateController``.
+    """
+
+    def __init__(
+        self,
+        *,
+        slicer: str | Slicer = "sw",
+        slicer_options: Mapping[str, Any] | None = None,
+        num_slices: int = 50,
+        p: float = 2,
+        root: bool = False,
+        lr: float | str = "auto",
+        schedule: bool | None = None,
+        momentum: float = 0.0,
+        optimizer: OptimizerCallable | None = None,
+        scheduler: LRSchedulerCallable | None = None,
+        seed: int | None = None,
+        on_divergence: str = "back_off",
+    ) -> None:
+        super().__init__(seed, on_divergence)
+        check_share("momentum", momentum)
+        optimizers.check_factory("optimizer", optimizer, "partial(torch.optim.Adam, lr=1e-3)")
+        optimizers.check_factory("scheduler", scheduler, "partial(StepLR, step_size=100)")
+        if momentum and optimizer is not None:
+            raise ValueError(f"momentum={momentum} is for the module's own SGD; give it to your optimizer instead")
+        self.lr, self.momentum, self._schedule = check_rate(lr), momentum, schedule
+        self._make_optimizer, self._make_scheduler = optimizer, scheduler
+        built = make_slicer(slicer, **({} if isinstance(slicer, Slicer) else slicer_options or {}))
+        self.loss = SlicedWassersteinLoss(built, num_slices=num_slices, p=p, root=root, seed=self.seed)
+        described = (slicer, dict(slicer_options or {})) if isinstance(slicer, str) else describe_slicer(slicer)
+        own = {"slicer": described is None, "optimizer": optimizer is not None, "scheduler": scheduler is not None}
+        self._own_objects += [name for name, given in own.items() if given]
+        name, options = described or ("sw", {})
+        self._keep_settings(slicer=name, slicer_options=options, num_slices=num_slices, p=p, root=root, lr=self.lr)
+        self._keep_settings(schedule=schedule, momentum=momentum, on_divergence=on_divergence)
+        self._session = Session()
+
+    def clouds(self, batch: Any) -> CloudPair | tuple[Tensor, ...]:
+        """Return the two clouds that the loss compares for this rank's ``batch``.
+
+        It is also called to measure the network's curvature, and to check the last update, so it should not log.
+        """
+        raise NotImplementedError(f"{type(self).__name__} needs a method clouds(batch) that returns (made, wanted)")
+
+    def noise(self, count: int, dim: int) -> Tensor:
+        """Standard normal rows for ``clouds``, shape (count, dim).
+
+        They differ between ranks, and repeat on resuming.
+        """
+        later = [self._session.draws] if self._session.draws else []
+        self._session.draws += 1
+        keys = (self.seed, "noise", self.training, self._progress.batches, group.rank(), *later)
+        dtype = next((weight.dtype for weight in self.parameters()), torch.get_default_dtype())
+        return Draws(derived_generator(*keys, device=self.device), dtype, self.device).normal(count, dim)
+
+    @property
+    def base_lr(self) -> float | None:
+        """The latest rate before the schedule and the callback's multiplier. None before training."""
+        return self.controller.state.base_lr
+
+    @property
+    def effective_lr(self) -> float | None:
+        """``base_lr`` times the callback's multiplier."""
+        return self.controller.state.effective_lr
 
     @property
     def back_offs(self) -> int:
         """How often the run began to diverge, and went back to good weights at a lower rate."""
-        return self._guard.back_offs
+        return self._guard.state.back_offs
 
-    def _keep_settings(self, **settings: Any) -> None:
-        """Record the arguments that rebuild this module from a checkpoint."""
-        self.hparams.update(_plain({**settings, "seed": self.seed}))
+    def configure_optimizers(self) -> Any:
+        trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
+        if self._make_optimizer is None:
+            optimizer, automatic = self._own_optimizer(trained), True
+        else:
+            optimizer, automatic = optimizers.users_optimizer(self._make_optimizer, trained, self.lr)
+        self._session.optimizer = optimizer if automatic else None
+        if self._make_scheduler is None:
+            return optimizer
+        scheduler = optimizers.scheduler_config(self._make_scheduler, optimizer, self.automatic_optimization)
+        return {"optimizer": optimizer, "lr_scheduler": scheduler}
 
-    def _weights(self) -> dict[str, Tensor]:
-        """The live tensors that training changes."""
-        return {name: value.detach() for name, value in (*self.named_parameters(), *self.named_buffers())}
-
-    def _total_steps(self) -> float:
-        return self.trainer.estimated_stepping_batches
+    def _own_optimizer(self, parameters: list[Tensor]) -> Optimizer:
+        rate = UNIT_RATE if isinstance(self.lr, str) else self.lr
+        return torch.optim.SGD(parameters, rate, momentum=self.momentum, nesterov=self.momentum > 0)
 
     def on_fit_start(self) -> None:
-        self.seed = self.trainer.strategy.broadcast(self.seed)
+        super().on_fit_start()
+        self._session.controlled, self._session.prepared_at, self.controller.multiplier = None, -1, 1.0
+        if hasattr(self, "loss"):
+            self.loss.reseed(self.seed)
 
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if not all_finite(self._weights()):
-            # The checkpoint's tensors are views of the live ones, so this mends them too.
-            self._guard.recover(self._weights(), self.global_step, "the weights are no longer finite")
-        checkpoint[_KEY] = {
-            "format": CHECKPOINT_FORMAT,
-            "module": self._kind(),
-            "own_objects": self._own_objects,
-            "seed": self.seed,
-            "guard": self._guard.state_dict(),
-            "progress": dict(self._progress),
-        }
+    def _take_control(self) -> None:
+        optimizer, session = innermost(self.trainer.optimizers[0]), self._session
+        ours, scheduled = optimizer is session.optimizer, bool(self.trainer.lr_scheduler_configs)
+        session.is_auto = ours and self.lr == "auto" and not (scheduled and optimizers.scheduler_sets_rate(optimizer))
+        session.is_searching, session.total_steps = optimizers.is_searching(self.trainer), self._planned_steps()
+        session.controlled = self.trainer.optimizers[0]
+        rule: RateRule | None = None
+        if session.is_auto:
+            rule = self._automatic_rule(optimizer)
+        elif ours and not scheduled and not isinstance(self.lr, str):
+            rule = ConstantRate(self.lr)
+        shaped = session.is_auto and not scheduled if self._schedule is None else self._schedule
+        self.controller.use(rule, self._automatic_schedule() if shaped and not session.is_searching else None)
+        self.controller.attach(optimizer, self._observe, UNIT_RATE if scheduled else None)
 
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        saved = checkpoint.get(_KEY, {})
-        if saved.get("module") != self._kind():
-            raise ValueError(f"this is a checkpoint of {saved.get('module', 'another program')}, not of {self._kind()}")
-        if saved["format"] > CHECKPOINT_FORMAT:
-            raise ValueError(
-                f"the checkpoint has format {saved['format']}, and this version reads up to {CHECKPOINT_FORMAT}; "
-                "upgrade sw-lightning"
-            )
-        for name in saved["own_objects"]:
-            if name not in self._own_objects:
+    def _planned_steps(self) -> float:
+        steps = self.trainer.estimated_stepping_batches
+        return steps if steps > 0 else math.inf
+
+    def _automatic_rule(self, optimizer: Optimizer) -> RateRule:
+        return CurvatureRate(momentum=optimizers.momentum_of(optimizer))
+
+    def _automatic_schedule(self) -> Schedule:
+        return WarmUpDecay()
+
+    def _observe(self) -> Observation:
+        return Observation(self.global_step, self._session.total_steps, self.loss.record)
+
+    def _pair(self, batch: Any) -> CloudPair:
+        self._session.draws = 0
+        return CloudPair(*self.clouds(batch))
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        self._prepare(batch)
+
+    def _prepare(self, batch: Any) -> None:
+        if self._session.controlled is not self.trainer.optimizers[0]:
+            self._take_control()
+        self.controller.settle()
+        self._session.prepared_at = self._progress.batches
+        self._session.batch, rule = batch, self.controller.rule
+        if isinstance(rule, CurvatureRate) and (rule.state.network_curvature is None or self._curvature_is_due()):
+            # It is never lowered: a high rate flattens a network, and a rate that followed would never stop rising.
+            measured, known = self._measure_curvature(batch), rule.state.network_curvature
+            if known is None and not 0 < measured < math.inf:
                 raise ValueError(
-                    f"this checkpoint was trained with your own {name}, and checkpoints hold no code; "
-                    f"pass it again, as in load_from_checkpoint(path, {name}=...)"
+                    f"lr='auto' measured a curvature of {measured}: the network's output is not finite, or does not "
+                    "respond to its parameters. Check the data and the initialisation, or give a rate"
                 )
-        self.seed = saved["seed"]
-        self._guard.load_state_dict(saved["guard"])
-        self._progress = dict(saved["progress"])
+            self._progress.measured_at = self.global_step
+            if known is None or known < measured < _MOST_SHARPENING * known:
+                rule.state.network_curvature = measured
 
-    def _kind(self) -> str:
-        return next(cls.__name__ for cls in type(self).__mro__ if cls.__module__.startswith(f"{_KEY}."))
+    def _curvature_is_due(self) -> bool:
+        step = self.global_step
+        return step != self._progress.measured_at and (step in _EARLY_MEASUREMENTS or step % _MEASUREMENT_GAP == 0)
 
+    def _measure_curvature(self, batch: Any) -> float:
+        batch = apply_to_collection(batch, Tensor, lambda rows: rows.float() if rows.dtype in HALF_TYPES else rows)
 
-def _plain(value: Any) -> Any:
-    """NumPy scalars would stop a checkpoint from loading with ``weights_only=True``."""
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    return value.item() if hasattr(value, "item") and not isinstance(value, Tensor) else value
+        def forward() -> Tensor:
+            with self._measuring(evaluating=False):
+                return self._trained_rows(batch)
+
+        with in_float32(self, self.device):
+            return network_curvature(forward, [weight for weight in self.parameters() if weight.requires_grad])
+
+    @contextmanager
+    def _measuring(self, evaluating: bool = True) -> Iterator[None]:
+        """Run the live weights with the same dropout at each call, and leave the random state as it was."""
+        self._session.is_measuring = True
+        try:
+            with in_eval_mode(self) if evaluating else nullcontext(), same_randomness(self.device):
+                yield
+        finally:
+            self._session.is_measuring = False
+
+    def _trained_rows(self, batch: Any) -> Tensor:
+        """The rows whose curvature sets the rate. The second cloud's count where they are trained too."""
+        x, y = (cloud.flatten(0, -2) for cloud in self._pair(batch)[:2])
+        self._session.trains_both |= y.requires_grad
+        return 2 * torch.cat([x, y]) if self._session.trains_both else x
+
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor | None:
+        if self._session.prepared_at != self._progress.batches:  # a subclass's on_train_batch_start skipped this one's
+            self._prepare(batch)
+        untouched = {} if self._guard.started else {name: value.clone() for name, value in self._weights().items()}
+        pair = self._pair(batch)
+        loss = self.loss(*pair[:4])
+        record = self._record()._replace(value=loss)
+        self._watch_order(batch, pair)
+        self._progress.batches += 1
+        if not self._guard.started:
+            self._guard.start(self._shared(record.squared), self._spread(pair.y), untouched)
+        self._guard.record(record.squared, self._weights)
+        if (self.global_step + 1) % max(1, self.trainer.log_every_n_steps) == 0:  # type: ignore[attr-defined]
+            self.log("loss", loss, batch_size=1)
+        objective = self._objective(record)
+        return objective if pair.penalty is None else objective + pair.penalty
+
+    def _record(self) -> LossRecord:
+        assert self.loss.record is not None
+        return self.loss.record
+
+    def _objective(self, record: LossRecord) -> Tensor:
+        return record.squared if self._session.is_auto else record.value
+
+    def _shared(self, value: Tensor) -> float:
+        return group.mean_over_ranks(value.detach()).item()
+
+    def _spread(self, target: Tensor) -> float:
+        return mean_variance(group.global_sample(target.detach().flatten(0, -2), 2048))
+
+    def _watch_order(self, batch: Any, pair: CloudPair) -> None:
+        if pair.y.ndim == 2 and not pair.y.requires_grad:
+            self._session.watches["target"].add(pair.y, self._progress.batches)
+
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        super().optimizer_step(*args, **kwargs)
+        step = self.global_step + 1
+        if not self._session.is_searching:
+            self._after_update(step, step == self._session.total_steps or self.trainer.should_stop)
+
+    def _after_update(self, step: int, last: bool) -> None:
+        if last and self._guard.started:
+            self._session.checked_at = step
+            with self._measuring():
+                final = self._final_squared(self._session.batch)
+            self.controller.review(self._weights(), step, final)
+        elif self._guard.window_is_full:
+            self.controller.review(self._weights(), step)
+
+    def _final_squared(self, batch: Any) -> Tensor:
+        self.loss(*self._pair(batch)[:4])
+        return self._record().squared
+
+    def _log_now(self, name: str, value: Tensor, step: int) -> None:
+        """Log at the update's own step. ``self.log`` would count batches."""
+        self.trainer.callback_metrics[name] = value.detach()
+        for logger in self.loggers:
+            logger.log_metrics({name: value.item()}, step=step)
+
+    def on_train_end(self) -> None:
+        session = self._session
+        # A callback may have ended the run between checks.
+        if session.checked_at != self.global_step and session.batch is not None and not session.is_searching:
+            with self.trainer.precision_plugin.forward_context():
+                self._after_update(self.global_step, last=True)
+        session.batch = session.controlled = None
+        self.controller.detach()
+
+    def validation_step(self, batch: Any, batch_idx: int) -> None:
+        self.log("val_loss", self.loss(*self._pair(batch)[:4]), batch_size=1, sync_dist=True)
+
+    def test_step(self, batch: Any, batch_idx: int) -> None:
+        self.log("test_loss", self.loss(*self._pair(batch)[:4]), batch_size=1, sync_dist=True)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_session": Session()}

@@ -2,25 +2,30 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from itertools import pairwise
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from sw_lightning import _distributed as group
-from sw_lightning._checks import as_tensor, check_count
-from sw_lightning.modules._guard import WINDOW
-from sw_lightning.modules._sliced import SlicedModule
-from sw_lightning.theory._step_size import network_curvature
+from sw_lightning._checks import Array, as_tensor, check_count
+from sw_lightning._modes import in_eval_mode
+from sw_lightning._numerics import full_precision, mean_variance
+from sw_lightning._random import derived_generator, sample_rows
+from sw_lightning.loss import LossRecord, sliced_wasserstein
+from sw_lightning.modules._base import CloudPair, SWModule
+from sw_lightning.modules._frames import Frame
+from sw_lightning.modules._kept import KeptWeights
+from sw_lightning.modules._networks import smooth_network, unnormalised_network
+from sw_lightning.modules._optimizers import UNIT_RATE
+from sw_lightning.modules._presets import Preset
+from sw_lightning.modules._rows import whole_clouds
+from sw_lightning.rates import ConstantRate, RateRule
 
-_WARM_UP_STEPS = 50
-# The rate in units of 1 / (slice curvature * network curvature). At 1 a linear model would be on the edge of
-# stability; networks flatten themselves during the warm-up, and train about equally well from 1 to 4.
-_RATE_FACTOR = 1.5
-# Directions that aim at the error meet the whole curvature at every step, which leaves no time to flatten.
-_AIMED_RATE_FACTOR = 0.75
 _CALIBRATION_ROWS = 2048
+_VALIDATION_SHARE, _VALIDATION_GAP, _VALIDATION_ROWS, _VALIDATION_SLICES = 0.1, 100, 2000, 500
 
 
 class Batch(NamedTuple):
@@ -30,160 +35,224 @@ class Batch(NamedTuple):
     target_weights: Tensor | None = None
 
 
-def paper_network(widths: Sequence[int]) -> nn.Sequential:
-    """Linear, batch norm and LeakyReLU(0.2) for each hidden width, then a linear layer that starts at zero."""
-    for width in widths:
-        check_count("each width of the network", width)
-    layers: list[nn.Module] = []
-    for before, after in pairwise(widths[:-1]):
-        layers += [nn.Linear(before, after), nn.BatchNorm1d(after), nn.LeakyReLU(0.2)]
-    last = nn.Linear(widths[-2], widths[-1])
-    nn.init.zeros_(last.weight)
-    nn.init.zeros_(last.bias)
-    return nn.Sequential(*layers, last)
+class NetworkModule(SWModule):
+    """With a preset, the network corrects a closed-form map inside a ``frame``, and the best weights are ``kept``.
 
-
-class NetworkModule(SlicedModule):
-    """The default networks work in the data's own units, so that one rate suits data of any scale."""
+    Without one, the default network works in units of the first batch's spread.
+    """
 
     network: nn.Module
+    frame: Frame | None
+    kept: KeptWeights | None
     unit: Tensor
     centre: Tensor
 
-    def _adopt(self, network: nn.Module | None, widths: Sequence[int], schedule: bool | None) -> None:
+    def _adopt(
+        self,
+        network: nn.Module | None,
+        widths: Sequence[int],
+        preset: Preset,
+        frame: Frame | None,
+        patience: int | None,
+    ) -> None:
+        if patience is not None:
+            check_count("patience", patience)
         if network is not None:
             self._own_objects.append("network")
-        self._standardises = network is None
-        self.network = paper_network(widths) if network is None else network
-        self.dim = widths[-1]
-        self._schedule = schedule
+        self.dim, self._preset, self._patience = widths[-1], preset, patience
+        self._checks_width = network is None or frame is not None
+        build = (
+            unnormalised_network
+            if preset.network is smooth_network and self.loss.slicer.has_features
+            else preset.network
+        )
+        self.network, self.frame = build(widths) if network is None else network, frame
+        self.kept = None if frame is None and patience is None else KeptWeights(self.network)
         self.register_buffer("unit", torch.ones(()))
-        self.register_buffer("centre", torch.zeros(self.dim if network is None else ()))
-        self._progress.update(network_curvature=None, spread=None, batches=0)
+        self.register_buffer("centre", torch.zeros(self.dim if self._checks_width else ()))
+        if self._checks_width:
+            self.loss.slicer.prepare(self.dim)
+        self._keep_settings(preset=preset.name, patience=patience)
+
+    @property
+    def validation_share(self) -> float:
+        """The share of its training rows that this module asks a ``CloudsDataModule`` to set aside."""
+        return 0.0 if self.kept is None else _VALIDATION_SHARE
+
+    @property
+    def kept_step(self) -> int | None:
+        """The step whose weights validation chose, and which eval mode uses. None if those are simply the last."""
+        return None if self.kept is None else self.kept.step
 
     def _unpack(self, batch: Any) -> Batch:
         raise NotImplementedError
 
-    def _network_output(self, inputs: Tensor) -> Tensor:
+    def _given_clouds(self, batch: Any) -> list[tuple[Tensor, Tensor | None]]:
+        """The clouds that come from the data, with their weights."""
+        raise NotImplementedError
+
+    def _plain_output(self, inputs: Tensor, network: nn.Module) -> Tensor:
+        """With no frame: the network's own output."""
         raise NotImplementedError
 
     def _standardise(self, inputs: Tensor, target: Tensor) -> None:
         raise NotImplementedError
 
-    def _rows(self, name: str, rows: Any) -> Tensor:
+    def _validation_inputs(self, clouds: list[Tensor]) -> Tensor:
+        return clouds[0]
+
+    def _penalty(self, standard: Tensor, moved: Tensor, target: Tensor) -> Tensor | None:
+        return None
+
+    def _network_in_use(self) -> nn.Module:
+        live = self.training or self._session.is_measuring
+        return self.network if live or self.kept is None or self.kept.step is None else self.kept.network
+
+    def _rows(self, name: str, rows: Array) -> Tensor:
         """Rows on the module's device, in its dtype. A network of the user's gets them in their own shape."""
-        rows = as_tensor(rows).to(self.unit)
-        if self._standardises and (rows.ndim < 2 or math.prod(rows.shape[1:]) != self.dim):
+        rows = as_tensor(rows).to(self.unit.dtype).to(self.unit.device)
+        if self._checks_width and (rows.ndim < 2 or math.prod(rows.shape[1:]) != self.dim):
             raise ValueError(
                 f"{name} has shape {tuple(rows.shape)}, but this {type(self).__name__} was built with dim={self.dim}; "
                 f"give rows of shape (points, {self.dim}), or build it with their dim"
             )
-        return rows.flatten(1) if self._standardises else rows
+        return rows.flatten(1) if self._checks_width else rows
 
-    def _loss_on(self, batch: Batch) -> Tensor:
-        output = self(batch.inputs).flatten(1)
-        return self.loss(output, batch.target.flatten(1), batch.input_weights, batch.target_weights)
+    def clouds(self, batch: Any) -> CloudPair:
+        """The outputs and the target. With a preset, both are centred, scaled and half whitened."""
+        inputs, target, *weights = self._unpack(batch)
+        if self.frame is None:
+            return CloudPair(self(inputs).flatten(1), target.flatten(1), *weights)
+        standard, target = self.frame.standard_inputs(inputs), self.frame.standard_target(target)
+        moved = self.frame.moved(standard, self._network_in_use())
+        penalty = self._penalty(standard, moved, target) if self.training and not self._session.is_measuring else None
+        return CloudPair(self.frame.view(moved), self.frame.view(target), weights[0], weights[1], penalty)
 
-    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        if self._progress["spread"] is not None:
+    def _uses_adam(self) -> bool:
+        """Learned features and potentials move under the network's feet, which SGD's measured rate cannot follow."""
+        wanted = self._preset.needs_adam or self.loss.slicer.has_features
+        return self.frame is not None and wanted and self._make_optimizer is None
+
+    def _own_optimizer(self, parameters: list[Tensor]) -> Optimizer:
+        if not self._uses_adam():
+            return super()._own_optimizer(parameters)
+        # In float16 the usual epsilon is 0.
+        epsilon = 1e-4 if self.unit.dtype == torch.float16 else 1e-8
+        rate = UNIT_RATE if isinstance(self.lr, str) else self.lr
+        return torch.optim.Adam(parameters, rate, self._preset.adam_betas, epsilon)
+
+    def _automatic_rule(self, optimizer: Optimizer) -> RateRule:
+        if self._uses_adam():
+            return ConstantRate(self._preset.adam_rate, is_effective=True)
+        return super()._automatic_rule(optimizer)
+
+    def _prepare(self, batch: Any) -> None:
+        if self._session.prepared_at < 0:
+            self._read_data(batch)
+        super()._prepare(batch)
+
+    def _read_data(self, batch: Any) -> None:
+        loader, progress = self.trainer.train_dataloader, self._progress
+        if self.kept is not None:
+            self._session.validation = self._validation_rows(loader)
+        if self.frame is not None and not self.frame.fitted:
+            given = getattr(loader, "clouds", None) or whole_clouds(loader, self._given_clouds, batch)
+            assert given is not None
+            self.start_from(*given)
+        elif self.frame is None and progress.spread is None:
+            inputs, target = (group.global_sample(rows, _CALIBRATION_ROWS) for rows in self._unpack(batch)[:2])
+            _check_finite(inputs, target)
+            progress.spread = mean_variance(target)
+            if self._checks_width:
+                self._standardise(inputs.float(), target.float())
+        if self.global_step == 0 and self.kept is not None:
+            self.kept.forget()
+            self._validate(0)
+
+    def start_from(self, *clouds: Array) -> None:
+        """Fit a preset's closed-form start to the source and the target, or to a generator's target, each (rows, d).
+
+        ``fit`` does this by itself from the training loader, unless it has been done.
+        """
+        if self.frame is None:
+            raise ValueError("only a preset has a closed-form start; build the module with preset='standard'")
+        rows = [as_tensor(cloud).flatten(1) for cloud in clouds]
+        for cloud in rows:
+            self._rows("a cloud", cloud[:1])
+        _check_finite(*rows)
+        self.frame.fit(*rows)
+        for buffer in self.frame.buffers() if group.world_size() > 1 and self._trainer is not None else []:
+            torch.distributed.broadcast(buffer, 0)  # eigenvectors may differ between machines
+
+    def _validation_rows(self, loader: object) -> list[Tensor] | None:
+        if hasattr(loader, "validation"):
+            clouds = loader.validation
+        else:
+            clouds = whole_clouds(self.trainer.val_dataloaders, self._given_clouds)
+        if clouds is None and self._patience is not None:
+            raise ValueError("patience needs validation rows; give fit a validation loader, or more rows")
+        picked = [sample_rows(rows, _VALIDATION_ROWS, derived_generator("validation")) for rows in clouds or []]
+        return [self._rows("validation", rows) for rows in picked] or None
+
+    def _weights(self) -> dict[str, Tensor]:
+        return {name: value for name, value in super()._weights().items() if not name.startswith(("frame.", "kept."))}
+
+    def _validate(self, step: int) -> None:
+        """Keep the present weights if their SW2 on the validation rows is the best so far, or within noise of it."""
+        clouds = self._session.validation
+        if clouds is None or self.kept is None:
             return
-        inputs, target = (group.global_sample(rows, _CALIBRATION_ROWS) for rows in self._unpack(batch)[:2])
-        if not (inputs.sum() + target.sum()).isfinite():
-            raise ValueError("the first batch holds NaN or infinite values; remove or fill them")
-        self._progress["spread"] = mean_variance(target)
-        if self._standardises:
-            self._standardise(inputs, target)
-        if self._is_auto and self._owns_optimizer:
-            self._progress["network_curvature"] = self._measure_curvature(self._unpack(batch).inputs)
+        with self._measuring(), full_precision(self.device):
+            pair = [self(self._validation_inputs(clouds)).flatten(1), clouds[-1].flatten(1)]
+            x, y = (rows if self.frame is None else self.frame.view(self.frame.standard_target(rows)) for rows in pair)
+            slices = derived_generator("validation")
+            score = sliced_wasserstein(x, y, num_slices=_VALIDATION_SLICES, root=True, generator=slices).item()
+        score = group.agreed(score, self.device)
+        self.kept.offer(self.network, step, score, self._preset.tolerance)
+        self._log_now("val_sw2", torch.tensor(score), step)
+        self.trainer.should_stop |= self.kept.stalled >= (self._patience or math.inf)
 
-    def _measure_curvature(self, inputs: Tensor) -> float:
-        buffers = [(buffer, buffer.clone()) for buffer in self.network.buffers()]
+    def _after_update(self, step: int, last: bool) -> None:
+        super()._after_update(step, last)
+        if last or step % _VALIDATION_GAP == 0:
+            self._validate(step)
 
-        def forward() -> Tensor:
-            with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):  # the same dropout
-                return self._network_output(inputs)
+    def _curvature_is_due(self) -> bool:
+        """Batch norm keeps the paper's network as sharp as it starts."""
+        return self.frame is not None and super()._curvature_is_due()
 
-        curvature = network_curvature(forward, [weight for weight in self.parameters() if weight.requires_grad])
-        for buffer, saved in buffers:
-            buffer.copy_(saved)
-        if not 0 < curvature < math.inf:
-            raise ValueError(
-                f"lr='auto' measured a curvature of {curvature}: the network's output does not respond to its "
-                "parameters. Check its initialisation, or give a rate"
-            )
-        return curvature
+    def _trained_rows(self, batch: Any) -> Tensor:
+        if self.frame is None:
+            return self._plain_output(self._unpack(batch).inputs, self.network)
+        return self.clouds(batch).x
 
-    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
-        if not self._guard.started:
-            untouched = {name: value.clone() for name, value in self._weights().items()}
-        loss = self._loss_on(self._unpack(batch))
-        self._progress["batches"] += 1
-        squared = self._squared(loss)
-        if not self._guard.started:
-            self._guard.start(squared.item(), self._progress["spread"], untouched)
-        self._guard.record(squared)
-        if (self.global_step + 1) % max(1, self.trainer.log_every_n_steps) == 0:  # type: ignore[attr-defined]
-            self.log("loss", loss, batch_size=1)
-        return squared / self.unit**2 if self._is_auto else loss / self.unit**self._degree
+    def _objective(self, record: LossRecord) -> Tensor:
+        return super()._objective(record) / self.unit.float() ** (2 if self._session.is_auto else record.degree)
 
-    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
-        if not self._owns_optimizer or self._rate_is_being_searched():
-            return
-        automatic = 0.0
-        if self._is_auto:
-            if self._progress["network_curvature"] is None:
-                raise ValueError("this run began with a given rate, and cannot go on with lr='auto'; give a rate")
-            slices = self._slice_curvature(refresh=self.global_step % WINDOW == 0)
-            factor = _RATE_FACTOR if self._slices_blindly() else _AIMED_RATE_FACTOR
-            automatic = factor / (slices * self._progress["network_curvature"])
-        scheduled = self._is_auto if self._schedule is None else self._schedule
-        self._set_rate(optimizer, automatic, self._schedule_share() if scheduled else 1.0)
+    def _watch_order(self, batch: Any, pair: CloudPair) -> None:
+        for name, (rows, _) in zip(("target", "source"), reversed(self._given_clouds(batch)), strict=False):
+            self._session.watches[name].add(rows, self._progress.batches)
 
-    def _slices_blindly(self) -> bool:
-        """Whether the slicer states that it loses more, the more dimensions the data leaves empty."""
-        on_line, on_plane = (self.loss.slicer.scaling(max(self.dim, 2), k, 2) for k in (1, 2))
-        return on_line != on_plane
-
-    def _rate_is_being_searched(self) -> bool:
-        """Our optimiser has no scheduler, so one can only come from Lightning's rate finder."""
-        return bool(self.trainer.lr_scheduler_configs)
-
-    def on_train_start(self) -> None:
-        self._planned_steps = self._total_steps()
-
-    def _schedule_share(self) -> float:
-        """A linear warm-up, then a linear decay over the second half of the run."""
-        if not 0 < self._planned_steps < math.inf:
-            return min(1.0, (self.global_step + 1) / _WARM_UP_STEPS)
-        warm_up = min(_WARM_UP_STEPS, self._planned_steps / 4)
-        return max(0.0, min(1.0, (self.global_step + 1) / warm_up, 2 * (1 - self.global_step / self._planned_steps)))
-
-    def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
-        super().optimizer_step(*args, **kwargs)
-        due = self._guard.window_is_full or self.global_step + 1 == self._planned_steps
-        if due and not self._rate_is_being_searched():
-            self._guard.check(self._weights(), self.global_step + 1)
-
-    def validation_step(self, batch: Any, batch_idx: int) -> None:
-        self.log("val_loss", self._loss_on(self._unpack(batch)), batch_size=1, sync_dist=True)
-
-    def test_step(self, batch: Any, batch_idx: int) -> None:
-        self.log("test_loss", self._loss_on(self._unpack(batch)), batch_size=1, sync_dist=True)
-
-    @torch.no_grad()
     def _evaluated(self, inputs: Tensor, batch_size: int = 8192) -> Tensor:
         """Outputs in eval mode, on the inputs' device."""
-        modes = [(module, module.training) for module in self.modules()]
-        self.eval()
-        try:
+        with in_eval_mode(self):
             return torch.cat([self(part.to(self.unit)).to(inputs.device) for part in inputs.split(batch_size)])
-        finally:
-            for module, training in modes:
-                module.training = training
+
+    def example_inputs(self, count: int = 2) -> Tensor:
+        """Rows of the shape that ``forward`` takes, for tracing and exporting."""
+        return self.unit.new_zeros(count, self.dim)
+
+    def to_torchscript(
+        self, file_path: str | Path | None = None, method: str | None = None, example_inputs: Any = None, **kwargs: Any
+    ) -> Any:
+        """Trace the map that eval mode uses. ``method`` is ignored, since the loss cannot be scripted."""
+        inputs = self.example_inputs() if example_inputs is None else example_inputs
+        return super().to_torchscript(file_path, "trace", inputs, **kwargs)
 
 
-def mean_variance(rows: Tensor) -> float:
-    return rows.flatten(1).var(0, correction=0).mean().item()
+def _check_finite(*clouds: Tensor) -> None:
+    if not all(cloud.isfinite().all() for cloud in clouds):
+        raise ValueError("the training rows hold NaN or infinite values; remove or fill them")
 
 
 def named(batch: Mapping[str, Any], key: str) -> Any:

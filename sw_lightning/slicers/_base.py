@@ -8,10 +8,18 @@ from sw_lightning.slicers._clouds import Clouds
 class Slicer(nn.Module):
     """Chooses directions theta_l and weights r_l for the loss ``sum_l r_l W_p^p(theta_l)``.
 
-    Override any of the three methods. Left alone, they give uniform directions with equal weights. A slicer sees
-    the global batch on every rank, so it needs no code for several devices. State that must reach checkpoints
+    Override any of the methods. Left alone, they give uniform directions with equal weights, and no features. A slicer
+    sees the global batch on every rank, so it needs no code for several devices. State that must reach checkpoints
     goes in buffers or in ``get_extra_state``.
     """
+
+    @property
+    def has_features(self) -> bool:
+        """Whether this slicer's class overrides ``features``."""
+        return type(self).features is not Slicer.features
+
+    def prepare(self, dim: int) -> None:
+        """Build any state whose shape depends on d. A module that knows d calls this once, before any clouds."""
 
     def directions(self, clouds: Clouds, num_slices: int) -> Tensor:
         """Return unit vectors of shape (L, d). L need not be ``num_slices``.
@@ -26,6 +34,17 @@ class Slicer(nn.Module):
         Args:
             costs: Each slice's W_p^p, shape (L,).
             directions: Shape (L, d).
+            clouds: The clouds being compared.
+        """
+        return None
+
+    def features(self, points: Tensor, clouds: Clouds) -> Tensor | None:
+        """Return further, nonlinear slices of shape (n + m, F), or None. The mean of their W_p^p is added to the loss.
+
+        Scale the features to set their weight. Gradients flow through them to the points.
+
+        Args:
+            points: The first cloud's rows and then the second's, shape (n + m, d), gathered from all ranks.
             clouds: The clouds being compared.
         """
         return None

@@ -1,13 +1,14 @@
 """A slicer's view of the two clouds."""
 
 from collections.abc import Callable
+from copy import copy
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from sw_lightning._random import Draws
-from sw_lightning.transport._matching import Matching
-from sw_lightning.transport._slices import mean_slice_cost, slice_costs
+from sw_lightning.transport import Matching, largest_slice_gap, line_costs, mean_slice_cost, slice_costs
 
 
 class Clouds:
@@ -24,9 +25,10 @@ class Clouds:
     def __init__(self, x: Tensor, y: Tensor, matching: Matching, generator: torch.Generator | None) -> None:
         self._local = (x, y)
         self._matching = matching
-        self.dim = x.shape[1]
+        self._was_read = False
+        self.dim = x.shape[-1]
         self.p = matching.p
-        self.sizes = (x.shape[0], y.shape[0])
+        self.sizes = (x.shape[-2], y.shape[-2])
         self.random = Draws(generator, x.dtype, x.device)
 
     @property
@@ -42,12 +44,12 @@ class Clouds:
     @property
     def x_weights(self) -> Tensor | None:
         """Weights of shape (n,) that sum to one, or None for equal weights."""
-        return None if self._matching.a_weights is None else self._matching.a_weights.detach()
+        return self._weights(0)
 
     @property
     def y_weights(self) -> Tensor | None:
         """Weights of shape (m,) that sum to one, or None for equal weights."""
-        return None if self._matching.b_weights is None else self._matching.b_weights.detach()
+        return self._weights(1)
 
     def uniform_directions(self, count: int) -> Tensor:
         """Independent uniform unit vectors, shape (count, d)."""
@@ -55,8 +57,11 @@ class Clouds:
 
     def costs(self, directions: Tensor) -> Tensor:
         """W_p^p (mean cost, no root) along each of ``directions`` (L, d), differentiable in the directions only."""
-        constant = self._matching._replace(a_weights=self.x_weights, b_weights=self.y_weights)
-        return self._costs(self._constant(0), self._constant(1), directions, constant)
+        return self._costs(self._constant(0), self._constant(1), directions, self._constant_matching())
+
+    def feature_costs(self, features: Tensor) -> Tensor:
+        """W_p^p (no root) along each column of ``features`` (n + m, F), whose rows are those of x and then of y."""
+        return line_costs(*features.T.split(self.sizes, dim=1), self._constant_matching())
 
     def gradient(self, objective: Callable[[Tensor], Tensor], point: Tensor) -> Tensor:
         """The gradient of a scalar ``objective`` at ``point``, also under ``no_grad`` and in validation."""
@@ -66,7 +71,7 @@ class Clouds:
 
     def sample(self, count: int) -> tuple[Tensor, Tensor]:
         """Draw ``count`` rows of each cloud, independently, by weight and with replacement."""
-        rows = []
+        rows, self._was_read = [], True
         for side, weights in enumerate((self.x_weights, self.y_weights)):
             levels = self.random.uniform(count)
             if weights is None:
@@ -76,8 +81,15 @@ class Clouds:
             rows.append(self._rows(side, index.clamp_max(self.sizes[side] - 1)))
         return rows[0], rows[1]
 
+    def _weights(self, side: int) -> Tensor | None:
+        weights = self._matching.b_weights if side else self._matching.a_weights
+        return None if weights is None else weights.detach()
+
+    def _constant_matching(self) -> Matching:
+        return self._matching._replace(a_weights=self.x_weights, b_weights=self.y_weights)
+
     def _constant(self, side: int) -> Tensor:
-        cloud = self._local[side]
+        cloud, self._was_read = self._local[side], True
         # Tensors made in inference mode may not enter an autograd graph, which inner ascent builds.
         return cloud.clone() if cloud.is_inference() else cloud.detach()
 
@@ -95,3 +107,14 @@ class Clouds:
 
     def _attached_mean_cost(self, directions: Tensor) -> Tensor:
         return mean_slice_cost(*self._local, directions, self._matching)
+
+    def _attached_points(self) -> Tensor:
+        return torch.cat(self._local)
+
+    def _largest_gap(self, directions: Tensor) -> Tensor:
+        return largest_slice_gap(self.x, self.y, directions, self._matching)
+
+    def _divided_by(self, unit: Tensor) -> Self:
+        scaled = copy(self)
+        scaled._local = (self._local[0] / unit, self._local[1] / unit)
+        return scaled

@@ -1,15 +1,15 @@
 """Distributional slicing (Nguyen, Ho, Pham and Bui, 2021): optimise a law of directions."""
 
-from typing import Any
+import math
 
 import torch
 from torch import Tensor
-from torch.optim.adam import adam
 
 from sw_lightning._checks import check_positive, choose
 from sw_lightning._numerics import unit
 from sw_lightning.slicers._ascent import AscentSlicer
 from sw_lightning.slicers._clouds import Clouds
+from sw_lightning.slicers._inner_adam import InnerAdam
 from sw_lightning.slicers._kappa_schedule import KappaSchedule
 from sw_lightning.slicers._sphere import sample_power_spherical, sample_von_mises_fisher
 
@@ -54,8 +54,12 @@ class DSWSlicer(AscentSlicer):
         self.kappa, self.kappa_end, self.kappa_steps = kappa, kappa_end, kappa_steps
         self.penalty, self.betas = penalty, betas
         self._schedule = KappaSchedule(kappa, kappa_end, kappa_steps)
-        # Not parameters, or the user's optimiser and DDP would take them over.
-        self._state: dict[str, Tensor] = {}
+        self._layer: InnerAdam | None = None
+
+    def prepare(self, dim: int) -> None:
+        if self.form == "original" and self._layer is None:
+            # The last row is the bias.
+            self._layer = InnerAdam.starting_at(torch.eye(dim + 1, dim).flatten())
 
     def directions(self, clouds: Clouds, num_slices: int) -> Tensor:
         return (self._around_location if self.form == "parametric" else self._through_layer)(clouds, num_slices)
@@ -73,52 +77,34 @@ class DSWSlicer(AscentSlicer):
 
     def _through_layer(self, clouds: Clouds, num_slices: int) -> Tensor:
         noise = clouds.uniform_directions(num_slices)
-        state = self._working_state(clouds)
+        self.prepare(clouds.dim)
+        assert self._layer is not None
+        if len(self._layer.weights) != (clouds.dim + 1) * clouds.dim:
+            raise ValueError(
+                f"this DSWSlicer was trained in {math.isqrt(len(self._layer.weights))} dimensions, but the clouds "
+                f"have {clouds.dim}; make a new slicer"
+            )
 
-        def transform(layer: Tensor) -> Tensor:
+        def transform(weights: Tensor) -> Tensor:
+            layer = weights.view(-1, clouds.dim)
             return unit(torch.addmm(layer[-1], noise, layer[:-1]))
 
-        def objective(layer: Tensor) -> Tensor:
-            directions = transform(layer)
+        def objective(weights: Tensor) -> Tensor:
+            directions = transform(weights)
             return self._objective(clouds, directions) - self.penalty * (directions @ directions.T).abs().mean()
 
+        layer = self._layer.copied_to(noise)
         for _ in range(self.steps):
-            adam(
-                [state["layer"]],
-                [clouds.gradient(objective, state["layer"])],
-                [state["mean"]],
-                [state["square"]],
-                [],
-                [state["step"]],
-                amsgrad=False,
-                beta1=self.betas[0],
-                beta2=self.betas[1],
-                lr=self.step_size or 5e-4,
-                weight_decay=0.0,
-                eps=1e-8,
-                maximize=True,
-            )
-        if self.training and state["layer"].isfinite().all():
-            self._state = state
-        return transform(state["layer"])
+            layer.ascend(clouds.gradient(objective, layer.weights), self.step_size or 5e-4, self.betas)
+        if self.training and layer.weights.isfinite().all():
+            self._layer = layer
+        return transform(layer.weights)
 
-    def _working_state(self, clouds: Clouds) -> dict[str, Tensor]:
-        """A copy of the state on the clouds' device. The layer's last row is its bias, and it starts as identity."""
-        layer = torch.eye(clouds.dim + 1, clouds.dim, dtype=clouds.random.dtype, device=clouds.random.device)
-        if not self._state:
-            return {"layer": layer, "mean": 0 * layer, "square": 0 * layer, "step": torch.zeros(())}
-        if self._state["layer"].shape != layer.shape:
-            raise ValueError(
-                f"this DSWSlicer was trained in {self._state['layer'].shape[1]} dimensions, but the clouds have "
-                f"{clouds.dim}; make a new slicer"
-            )
-        return {
-            name: value.to("cpu" if name == "step" else layer.device, layer.dtype, copy=True)
-            for name, value in self._state.items()
-        }
+    def get_extra_state(self) -> Tensor:
+        """The number of calls, and then any layer's state."""
+        layer = [] if self._layer is None else [self._layer.packed()]
+        return torch.cat([torch.tensor([self._schedule.calls], dtype=torch.float64), *layer])
 
-    def get_extra_state(self) -> dict[str, Any]:
-        return {"calls": self._schedule.calls, "adam": dict(self._state)}
-
-    def set_extra_state(self, state: dict[str, Any]) -> None:
-        self._schedule.calls, self._state = state["calls"], dict(state["adam"])
+    def set_extra_state(self, state: Tensor) -> None:
+        self._schedule.calls = int(state[0])
+        self._layer = InnerAdam.unpacked(state[1:]) if len(state) > 1 else None

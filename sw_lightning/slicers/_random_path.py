@@ -1,7 +1,5 @@
 """Directions along random paths from one cloud to the other (Nguyen et al., 2024)."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -33,11 +31,11 @@ class RPSWSlicer(Slicer):
         locations = torch.where(paths.any(1, keepdim=True), unit(paths), clouds.uniform_directions(num_slices))
         return sample_power_spherical(locations, self._schedule.next(self.training), clouds.random.generator)
 
-    def get_extra_state(self) -> dict[str, Any]:
-        return {"calls": self._schedule.calls}
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor([self._schedule.calls])
 
-    def set_extra_state(self, state: dict[str, Any]) -> None:
-        self._schedule.calls = state["calls"]
+    def set_extra_state(self, state: Tensor) -> None:
+        self._schedule.calls = int(state)
 
 
 class EBRPSWSlicer(RPSWSlicer):

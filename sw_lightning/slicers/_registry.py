@@ -7,6 +7,7 @@ from sw_lightning._checks import choose
 from sw_lightning.slicers._base import Slicer
 from sw_lightning.slicers._distributional import DSWSlicer
 from sw_lightning.slicers._energy import EBSWSlicer
+from sw_lightning.slicers._learned import LearnedSlicer
 from sw_lightning.slicers._markov import IMSWSlicer, OMSWSlicer, RMSWSlicer, VIMSWSlicer
 from sw_lightning.slicers._max import MaxKSWSlicer, MaxSWSlicer
 from sw_lightning.slicers._random_path import EBRPSWSlicer, RPSWSlicer
@@ -27,6 +28,7 @@ _BUILT_IN: dict[str, type[Slicer]] = {
     "ebrpsw": EBRPSWSlicer,
     "subspace": SubspaceSlicer,
     "qmc": QMCSlicer,
+    "learned": LearnedSlicer,
 }
 _registered = dict(_BUILT_IN)
 

@@ -3,12 +3,11 @@
 import torch
 from torch import Tensor
 
-from sw_lightning._checks import as_points, check_clouds
-from sw_lightning._numerics import unit
+from sw_lightning._checks import as_points, check_clouds, orthonormal_basis
+from sw_lightning._numerics import host_double, orthonormalise, unit
 from sw_lightning.slicers._base import Slicer
 from sw_lightning.slicers._clouds import Clouds
 from sw_lightning.theory import essf
-from sw_lightning.theory._scaling import orthonormal_basis
 
 
 def span_basis(x: Tensor, y: Tensor) -> Tensor:
@@ -23,15 +22,19 @@ def span_basis(x: Tensor, y: Tensor) -> Tensor:
 
 def _span(points: Tensor) -> Tensor:
     count, dim = points.shape
-    centred = points.double() - points.double().mean(0)
+    exact = host_double(points) if points.device.type == "mps" else points.double()
+    # Each column is rounded in proportion to its own size, so a small column is not mistaken for a large one's error.
+    sizes = exact.square().mean(0).sqrt()
+    sizes = torch.where(sizes > 0, sizes, 1.0)
+    centred = (exact - exact.mean(0)) / sizes
     wide = count < dim
     variances, axes = torch.linalg.eigh(centred @ centred.T if wide else centred.T @ centred)
-    rounding = torch.finfo(points.dtype).eps ** 2 * points.double().square().mean() * (count**0.5 + dim**0.5) ** 2
-    kept = variances > torch.maximum(4 * rounding, 1e-13 * variances[-1])
+    rounding = torch.finfo(points.dtype).eps ** 2 * (count**0.5 + dim**0.5) ** 2
+    kept = variances > (1e-13 * variances[-1]).clamp_min(16 * rounding)
     if not kept.any():
         return torch.eye(dim, 1, dtype=points.dtype, device=points.device)
-    basis = unit(axes[:, kept].T @ centred).T if wide else axes[:, kept]
-    return basis.to(points.dtype)
+    spanning = axes[:, kept].T @ centred if wide else axes[:, kept].T
+    return orthonormalise(spanning * sizes).T.to(points)
 
 
 class SubspaceSlicer(Slicer):
@@ -52,7 +55,7 @@ class SubspaceSlicer(Slicer):
             return self._inside_span(clouds, num_slices)
         if len(self.basis) != clouds.dim:
             raise ValueError(f"the basis has {len(self.basis)} rows, but the clouds have {clouds.dim} features")
-        self.basis = self.basis.to(clouds.random.device)
+        self.basis = self.basis.to(clouds.random.device, clouds.random.dtype)
         return clouds.random.sphere(num_slices, self.basis.shape[1]) @ self.basis.T.to(clouds.random.dtype)
 
     def _inside_span(self, clouds: Clouds, num_slices: int) -> Tensor:

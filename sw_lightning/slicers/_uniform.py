@@ -38,7 +38,7 @@ class QMCSlicer(UniformSlicer):
             self._points = _even_set(num_slices, clouds.dim)
         if clouds.dim <= 3:
             rotation = orthonormalise(clouds.random.normal(clouds.dim, clouds.dim))
-            return self._points.to(rotation) @ rotation
+            return self._points.to(rotation.dtype).to(rotation.device) @ rotation
         shift = (clouds.random.uniform(clouds.dim) * 2**_SOBOL_BITS).long()
         levels = ((self._points.to(shift.device) ^ shift).to(clouds.random.dtype) + 0.5) / 2**_SOBOL_BITS
         return unit(torch.special.ndtri(levels))

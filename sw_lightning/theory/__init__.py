@@ -1,13 +1,16 @@
 """The effective-subspace scaling factor (ESSF), and estimators of the effective dimension k."""
 
+from sw_lightning._gaussians import column_units
 from sw_lightning.theory._dimension import (
     DimensionEstimator,
     NumericalRank,
     ParticipationRatio,
     VarianceThreshold,
     effective_dimension,
+    estimate_dimension,
+    make_estimator,
 )
-from sw_lightning.theory._scaling import empirical_essf, essf, off_subspace_bounds
+from sw_lightning.theory._scaling import empirical_essf, essf, measured_scaling, off_subspace_bounds
 from sw_lightning.theory._spectrum import Spectrum
 
 __all__ = [
@@ -16,8 +19,12 @@ __all__ = [
     "ParticipationRatio",
     "Spectrum",
     "VarianceThreshold",
+    "column_units",
     "effective_dimension",
     "empirical_essf",
     "essf",
+    "estimate_dimension",
+    "make_estimator",
+    "measured_scaling",
     "off_subspace_bounds",
 ]

@@ -3,11 +3,10 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
-from sw_lightning._checks import as_points, as_tensor, check_count, check_positive, choose
+from sw_lightning._checks import Array, as_points, as_tensor, check_count, check_positive, choose
 from sw_lightning.theory._spectrum import Spectrum
 
 DimensionEstimator = Callable[[Spectrum], float]
@@ -68,10 +67,11 @@ _ESTIMATORS: dict[str, Callable[[], DimensionEstimator]] = {
 
 
 def make_estimator(estimator: str | DimensionEstimator) -> DimensionEstimator:
+    """The estimator named "participation", "variance" or "rank". A callable is returned as it is."""
     return estimator if callable(estimator) else _ESTIMATORS[choose("estimator", estimator, _ESTIMATORS)]()
 
 
-def estimate(spectrum: Spectrum, estimator: DimensionEstimator) -> float | None:
+def estimate_dimension(spectrum: Spectrum, estimator: DimensionEstimator) -> float | None:
     """k, between 1 and d. None where the sample tells nothing: it has no spread, or is not finite."""
     if not spectrum.resolution < spectrum.trace < math.inf:
         return None
@@ -80,7 +80,7 @@ def estimate(spectrum: Spectrum, estimator: DimensionEstimator) -> float | None:
 
 
 def effective_dimension(
-    data: Any, estimator: str | DimensionEstimator = "participation", *, max_samples: int | None = 4096
+    data: Array, estimator: str | DimensionEstimator = "participation", *, max_samples: int | None = 4096
 ) -> float:
     """Measure k for an array, without training.
 
@@ -98,4 +98,4 @@ def effective_dimension(
         if rows.ndim and len(rows) > max_samples:
             rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))[:max_samples]]
     as_points("data", rows)
-    return estimate(Spectrum(rows), make_estimator(estimator)) or 1.0
+    return estimate_dimension(Spectrum(rows), make_estimator(estimator)) or 1.0

@@ -2,11 +2,9 @@
 
 import math
 
-import torch
 from torch import Tensor
 
-from sw_lightning._checks import as_points, as_tensor, check_clouds, check_order, check_positive
-from sw_lightning._numerics import orthonormalise
+from sw_lightning._checks import as_points, check_clouds, check_order, check_positive, orthonormal_basis
 from sw_lightning.theory._spectrum import Spectrum
 
 
@@ -42,19 +40,6 @@ def _log_gamma_ratio(z: float, shift: float) -> float:
     return (z - 0.5) * math.log1p(shift / z) + shift * (math.log(top) - 1) + series
 
 
-def orthonormal_basis(basis: Tensor, dim: int | None = None) -> Tensor:
-    """Check a (d, k) basis, and return orthonormal columns with the same span."""
-    basis = as_tensor(basis).detach()
-    if basis.ndim != 2 or not 1 <= basis.shape[1] <= basis.shape[0] or dim not in (None, basis.shape[0]):
-        raise ValueError(
-            f"basis must have shape ({dim or 'd'}, k), one vector in each column, got {tuple(basis.shape)}"
-        )
-    basis = as_points("basis", basis)
-    if torch.linalg.matrix_rank(basis) < basis.shape[1]:
-        raise ValueError(f"the {basis.shape[1]} columns of basis are linearly dependent; leave out the redundant ones")
-    return orthonormalise(basis.T).T
-
-
 def empirical_essf(directions: Tensor, basis: Tensor, p: float = 2) -> float:
     """The mean of ``|U' theta|^p`` over given directions: an unbiased estimate of ``essf`` when they are uniform.
 
@@ -70,7 +55,10 @@ def empirical_essf(directions: Tensor, basis: Tensor, p: float = 2) -> float:
 
 
 def measured_scaling(spectrum: Spectrum, k: float, directions: Tensor, weights: Tensor | None, p: float) -> float:
-    """``empirical_essf`` with no basis: ``|U' theta|^2`` is the variance along theta over the mean of k axes."""
+    """``empirical_essf`` of directions (L, d) and their weights (L,), for data whose subspace is not known.
+
+    ``|U' theta|^2`` is taken as the variance along theta over the mean variance of k axes. NaN if there is no spread.
+    """
     if directions.shape[1] != spectrum.dim or not 0 < spectrum.trace < math.inf:
         return math.nan
     inside = (spectrum.variance_along(directions) * (k / spectrum.trace)) ** (p / 2)

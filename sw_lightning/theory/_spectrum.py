@@ -5,11 +5,11 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from sw_lightning._numerics import full_precision
+from sw_lightning._numerics import full_precision, widest_float
 
 
 def _square_sum(values: Tensor) -> float:
-    return torch.linalg.vector_norm(values, dtype=torch.float64).item() ** 2
+    return torch.linalg.vector_norm(values, dtype=widest_float(values.device)).item() ** 2
 
 
 class Spectrum:

@@ -1,6 +1,28 @@
-"""Optimal transport on the line, which every sliced distance ends in, and exact transport for evaluation."""
+"""Optimal transport on the line, which every sliced distance ends in, and exact and Gaussian transport."""
 
-from sw_lightning.transport._exact import MAX_EXACT_PAIRS, exact_wasserstein
-from sw_lightning.transport._line import wasserstein_1d
+from sw_lightning._checks import MAX_EXACT_PAIRS
+from sw_lightning.transport._bound import wasserstein_bound
+from sw_lightning.transport._exact import Plan, exact_wasserstein, optimal_plan
+from sw_lightning.transport._gaussian import covariance_factor, gaussian_cost
+from sw_lightning.transport._gaussian_map import GaussianMap
+from sw_lightning.transport._line import line_costs, sorted_rows, wasserstein_1d
+from sw_lightning.transport._matching import Matching
+from sw_lightning.transport._slices import largest_slice_gap, mean_slice_cost, slice_costs
 
-__all__ = ["MAX_EXACT_PAIRS", "exact_wasserstein", "wasserstein_1d"]
+__all__ = [
+    "MAX_EXACT_PAIRS",
+    "GaussianMap",
+    "Matching",
+    "Plan",
+    "covariance_factor",
+    "exact_wasserstein",
+    "gaussian_cost",
+    "largest_slice_gap",
+    "line_costs",
+    "mean_slice_cost",
+    "optimal_plan",
+    "slice_costs",
+    "sorted_rows",
+    "wasserstein_1d",
+    "wasserstein_bound",
+]

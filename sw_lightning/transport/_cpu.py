@@ -1,80 +1,91 @@
-"""The tuned CPU solver: cache-sized blocks of slices, shared among torch's number of threads."""
-
-import os
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+"""The tuned CPU solver: compiled loops over rows, shared among torch's threads."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from sw_lightning.transport._cpu_match import match_by_mass, match_one_to_one
-from sw_lightning.transport._cpu_order import order_rows, order_whole_rows, sort_rows
-from sw_lightning.transport._cpu_vectors import VECTOR_BYTES
+from sw_lightning._threads import in_parts
+from sw_lightning.transport._cpu_rows import solve_clouds, solve_rows, sort_rows
 from sw_lightning.transport._matching import Matching
 
-_BLOCK_VALUES = 2**16
 # Below this, waking a thread costs more than it saves.
-_VALUES_PER_THREAD = 2**18
-# Longer rows leave too few bits of a 32-bit key for the value. Without AVX-512, 64-bit keys are slow to compare.
-_LONGEST_FOR_SHORT_KEYS = 2**13 if VECTOR_BYTES == 64 else 2**14
+_VALUES_PER_THREAD = 2**15
+# Longer rows leave too few bits of a 32-bit key for the value.
+_LONGEST_FOR_SHORT_KEYS = 2**15
+_INTEGERS = {4: np.empty(0, np.int32), 8: np.empty(0, np.int64)}
+_EQUAL_WEIGHTS = np.empty((1, 0))
+
+
+def try_out() -> None:
+    a, b = (torch.tensor([row], dtype=torch.float32, device="cpu") for row in ([3.0, 1.0, 2.0], [0.0, 1.0, -1.0]))
+    if solve_in_place(a, b, Matching(2), True, False).item() != 4:
+        raise ValueError("it gives a wrong distance")
 
 
 def solve_in_place(a: Tensor, b: Tensor, matching: Matching, a_gradient: bool, b_gradient: bool) -> Tensor:
-    """Return each row's W_p^p. Contiguous ``a`` and ``b`` are overwritten, with their gradients where asked."""
-    left, right = a.numpy(), b.numpy()
-    rows = max(1, _BLOCK_VALUES // max(left.shape[1], right.shape[1]))
-    if rows >= len(left):
-        return torch.from_numpy(_solve_block(left, right, matching, a_gradient, b_gradient))
-    costs = np.empty(len(left), left.dtype)
+    """Return each row's W_p^p. Contiguous ``a`` and ``b`` are overwritten with their gradients where asked."""
+    left, right = a.numpy().reshape(-1, a.shape[-1]), b.numpy().reshape(-1, b.shape[-1])
+    rows, costs = len(left), np.empty(len(left), left.dtype)
+    parts, types = _parts(left.size + right.size, rows), _key_types(left, max(a.shape[-1], b.shape[-1]))
+    problem = (left, right, *_weights(matching), float(matching.p), (a_gradient, b_gradient), costs)
+    in_parts(lambda part: solve_rows(*problem, rows * part // parts, rows * (part + 1) // parts, *types), parts)
+    return torch.from_numpy(costs.reshape(a.shape[:-1]))
 
-    def work(starts: Iterator[int]) -> None:
-        for start in starts:
-            block = slice(start, start + rows)
-            costs[block] = _solve_block(left[block], right[block], matching, a_gradient, b_gradient)
 
-    starts = iter(range(0, len(left), rows))
-    threads = min(torch.get_num_threads(), left.size // _VALUES_PER_THREAD, len(left))
-    helpers = [_pool(os.getpid()).submit(work, starts) for _ in range(threads - 1)]
-    work(starts)
-    for helper in helpers:
-        if not helper.cancel():
-            helper.result()
-    return torch.from_numpy(costs)
+def solve_narrow(
+    x: Tensor, y: Tensor, directions: Tensor, matching: Matching, needed: tuple[bool, bool]
+) -> tuple[Tensor, list[Tensor | None]]:
+    """The mean cost over the slices, and L times its gradients.
+
+    BLAS would spend longer on so few features than this.
+    """
+    clouds = [np.ascontiguousarray(c.detach().numpy().reshape(-1, *c.shape[-2:]).swapaxes(1, 2)) for c in (x, y)]
+    slices, pairs, points = np.ascontiguousarray(directions.numpy()), len(clouds[0]), (x.shape[-2], y.shape[-2])
+    parts = _parts(pairs * len(slices) * sum(points), max(pairs, len(slices)))
+    # Threads share out the pairs or, if those are few, the slices, each with sums of its own.
+    sums = 1 if pairs >= 4 * parts or pairs % parts == 0 else parts
+    costs, types = np.zeros((sums, pairs)), _key_types(slices, max(points))
+    slopes = [
+        np.zeros((sums, pairs, *c.shape[1:]) if need else (sums, 0, 0, 0), c.dtype)
+        for c, need in zip(clouds, needed, strict=True)
+    ]
+    settings = (*_weights(matching), float(matching.p), tuple(needed))
+
+    def work(part: int) -> None:
+        own, span = (0, (pairs * part // parts, pairs * (part + 1) // parts)) if sums == 1 else (part, (0, pairs))
+        share = slices[len(slices) * own // sums : len(slices) * (own + 1) // sums]
+        solve_clouds(*clouds, share, *settings, costs[own], slopes[0][own], slopes[1][own], *span, *types)
+
+    in_parts(work, parts)
+    cost = torch.from_numpy((costs.sum(0) / len(slices)).astype(slices.dtype).reshape(x.shape[:-2]))
+    totals = [(total[0] if sums == 1 else total.sum(0)).swapaxes(1, 2) for total in slopes]
+    return cost, [
+        torch.from_numpy(total if x.ndim > 2 else total[0]) if need else None
+        for total, need in zip(totals, needed, strict=True)
+    ]
 
 
 def sorted_rows(values: Tensor) -> Tensor:
     rows = values.detach().clone(memory_format=torch.contiguous_format)
-    order = _sort(rows.view(-1, rows.shape[-1]).numpy(), values.requires_grad and torch.is_grad_enabled())
-    return rows if order is None else values.gather(-1, torch.from_numpy(order).long().view(values.shape))
-
-
-@cache
-def _pool(process_id: int) -> ThreadPoolExecutor:
-    """One pool for each process, since a forked child does not inherit its parent's threads."""
-    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="sw-lightning-sort")
-
-
-def _solve_block(a: np.ndarray, b: np.ndarray, matching: Matching, a_gradient: bool, b_gradient: bool) -> np.ndarray:
-    a_weights, b_weights = (
-        None if w is None else w.numpy(force=True) for w in (matching.a_weights, matching.b_weights)
+    flat = rows.view(-1, rows.shape[-1]).numpy()
+    with_order = values.requires_grad and torch.is_grad_enabled()
+    sort_rows(
+        flat, orders := np.empty(flat.shape if with_order else (0, 0), np.uint32), *_key_types(flat, flat.shape[1])
     )
-    a_order, b_order = _sort(a, a_gradient or a_weights is not None), _sort(b, b_gradient or b_weights is not None)
-    if matching.is_one_to_one(a, b):
-        return match_one_to_one(a, b, a_order, b_order, float(matching.p))
-    return match_by_mass(a, b, a_order, b_order, a_weights, b_weights, float(matching.p))
+    return values.gather(-1, torch.from_numpy(orders.astype(np.int64)).view(values.shape)) if with_order else rows
 
 
-def _sort(values: np.ndarray, with_order: bool) -> np.ndarray | None:
-    """Return each row's stable order or, if that is not needed, sort the rows in place."""
-    bits = values.view(np.int32 if values.itemsize == 4 else np.int64)
-    if not with_order:
-        sort_rows(bits)
-        return None
-    short = values.shape[1] <= _LONGEST_FOR_SHORT_KEYS
-    if values.itemsize == 4 and not short and values.shape[1] < 2**31:
-        order_whole_rows(bits, order := np.empty(values.shape, np.int32))
-    else:
-        order_rows(values, bits, order := np.empty(values.shape, np.int32 if short else np.int64))
-    return order
+def _parts(values: int, most: int) -> int:
+    return max(1, min(torch.get_num_threads(), values // _VALUES_PER_THREAD, most))
+
+
+def _key_types(values: np.ndarray, longest: int) -> tuple[np.ndarray, np.ndarray]:
+    return _INTEGERS[values.itemsize if longest <= _LONGEST_FOR_SHORT_KEYS else 8], _INTEGERS[values.itemsize]
+
+
+def _weights(matching: Matching) -> list[np.ndarray]:
+    given = (matching.a_weights, matching.b_weights)
+    return [
+        _EQUAL_WEIGHTS if w is None else np.require(w.numpy(force=True), float, ["C", "W"]).reshape(-1, w.shape[-1])
+        for w in given
+    ]

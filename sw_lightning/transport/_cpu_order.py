@@ -1,123 +1,173 @@
-"""Sorting rows of floats, and finding their order, with a sort of integers.
+"""Sorting a row of floats, and finding its order, with a sort of integers.
 
-For the order, each value is packed with its index into one key, and the order is read from the sorted keys' low bits.
-Where a value must be rounded to fit, the few neighbours that rounded alike are put right afterwards.
+For the order, each value is rounded and packed with its index into one key. The rounding is fine near the row's median
+and ever coarser in its tails, so that outliers cannot crowd the rest into a few keys. The few neighbours that rounded
+alike and are out of order are put right afterwards.
 """
 
-import numba
 import numpy as np
+from numba.cpython.unsafe.numbers import trailing_zeros
 
-from sw_lightning.transport._cpu_network import compiled, sort_into, workspace
+from sw_lightning._compiled import inlined, inner
+from sw_lightning.transport._cpu_network import sort_into
 
-_inlined = numba.njit(inline="always")
-_MOVES_PER_POINT = 8
+# Keys tell values apart up to 2^4 - 1 spreads from the centre. They are the bits of 1 + that distance, as a float32.
+_OCTAVE_BITS = 2
+_LEVEL_BITS = 23 + _OCTAVE_BITS
+_BITS_OF_ONE = 0x3F800000
+_SAMPLE = 8
+_LONGEST_INSERTION = 24
 
 
-@_inlined
+@inlined
 def _flipped(bits: np.ndarray, i: int) -> int:
     """A float's bits, rearranged to sort as an integer. Doing it twice undoes it."""
     return bits.dtype.type(bits[i] ^ np.iinfo(bits.dtype).max) if bits[i] < 0 else bits[i]
 
 
-@compiled
-def sort_rows(bits: np.ndarray) -> None:
-    """Sort rows of floats in place, given as integers of the same width."""
-    count = bits.shape[1]
-    keys, result = workspace(count, bits)
-    for row in range(bits.shape[0]):
-        values = bits[row]
-        for i in range(count):
-            keys[i] = _flipped(values, i)
-        sort_into(keys, count, result)
-        for i in range(count):
-            values[i] = _flipped(result, i)
-
-
-@compiled
-def order_whole_rows(bits: np.ndarray, order: np.ndarray) -> None:
-    """Fill ``order`` with the stable order of float32 rows, given as int32. A 64-bit key holds a value unrounded."""
-    count = bits.shape[1]
-    keys, result = workspace(count, np.empty(0, np.int64))
-    for row in range(bits.shape[0]):
-        values, ranked = bits[row], order[row]
-        for i in range(count):
-            # Negative values move up by one, so that the two zeros are equal.
-            keys[i] = (np.int64(_flipped(values, i)) + (values[i] < 0)) << 32 | i
-        sort_into(keys, count, result)
-        for i in range(count):
-            ranked[i] = result[i] & 0xFFFFFFFF
-
-
-@compiled
-def order_rows(values: np.ndarray, bits: np.ndarray, order: np.ndarray) -> None:
-    """Fill ``order``, whose dtype is that of the keys, with each row's stable order. ``bits`` views ``values``."""
-    count, key_type, index_bits = values.shape[1], order.dtype.type, 0
-    while 1 << index_bits < count:
-        index_bits += 1
-    shift, mask = key_type(index_bits), key_type((1 << index_bits) - 1)
-    # A little under the full range, since float32 rounding could carry the largest value past it.
-    top = 0.999 * (1 << min(8 * order.itemsize - 1 - index_bits, 50))
-    keys, result = workspace(count, order)
-    ends, tied = np.empty(2, bits.dtype), np.zeros(count // 8 * 8 + 8, np.uint8)
-    for row in range(values.shape[0]):
-        source, ranked = values[row], order[row]
-        _find_ends(bits[row], ends)
-        low, high = ends.view(values.dtype)
-        scale = values.dtype.type(top / (high - low))
-        if not 0 < scale < np.inf:  # all equal, not finite, or too close to tell apart
-            for i in range(count):
-                keys[i] = i
-        else:
-            for i in range(count):
-                keys[i] = key_type(key_type((source[i] - low) * scale) << shift) | key_type(i)
-        sort_into(keys, count, result)
-        later = result[1:]
-        for i in range(count - 1):
-            tied[i] = key_type(result[i] ^ later[i]) <= mask
-        for i in range(count):
-            ranked[i] = result[i] & mask
-        if not _mend(source, ranked, tied):
-            _shell_sort(source, ranked)
-
-
-@_inlined
-def _find_ends(bits: np.ndarray, ends: np.ndarray) -> None:
-    """The least and greatest value. Compared as integers, they vectorise, and NaN ends up among them."""
-    low = high = _flipped(bits, 0)
+@inner
+def sort_row(bits: np.ndarray, ascending: np.ndarray, keys: np.ndarray, result: np.ndarray) -> None:
+    """Sort floats into ``ascending``. All four arrays are integers of the floats' width."""
     for i in range(len(bits)):
-        low, high = min(low, _flipped(bits, i)), max(high, _flipped(bits, i))
-    ends[0], ends[1] = low, high
-    ends[0], ends[1] = _flipped(ends, 0), _flipped(ends, 1)
+        keys[i] = _flipped(bits, i)
+    sort_into(keys, len(bits), result)
+    for i in range(len(bits)):
+        ascending[i] = _flipped(result, i)
 
 
-@_inlined
-def _mend(values: np.ndarray, order: np.ndarray, tied: np.ndarray) -> bool:
-    """Sort tied neighbours by insertion. Gives up when, say, an outlier squeezes all other values into a few keys."""
-    budget, words = _MOVES_PER_POINT * len(order), tied.view(np.uint64)
+@inner
+def order_row(
+    values: np.ndarray,
+    ascending: np.ndarray,
+    order: np.ndarray,
+    keys: np.ndarray,
+    result: np.ndarray,
+    spare: np.ndarray,
+) -> None:
+    """Fill ``order`` with the stable order of ``values``, and ``ascending`` with them in that order.
+
+    ``spare`` is uint32, with two rows that are each 8 longer than ``values``.
+    """
+    count = len(values)
+    centre, spread = _bulk(values, ascending)
+    mask = _sort_rounded(values, centre, spread, keys, result)
+    for i in range(count):
+        order[i] = result[i] & mask
+    for i in range(count):
+        ascending[i] = values[order[i]]
+    runs = _mend(ascending, order, result, mask, np.intp(0), count, spare, np.intp(0))
+    while runs:
+        runs -= 2
+        start, end = np.intp(spare[1, runs]), np.intp(spare[1, runs + 1])
+        part, places = ascending[start:end], order[start:end]
+        low = high = part[0]
+        for value in part:
+            low, high = min(low, value), max(high, value)
+        if not 0 < np.float32(8 / (high - low)) < np.inf:  # not finite, or too close to tell apart
+            _shell_sort(part, places)
+            continue
+        mask = _sort_rounded(part, np.float64(low), np.float64(high - low) / 8, keys, result)
+        for i in range(len(part)):
+            keys[i] = places[result[i] & mask]
+        for i in range(len(part)):
+            places[i] = keys[i]
+            part[i] = values[places[i]]
+        runs = _mend(ascending, order, result, mask, start, end, spare, runs)
+
+
+@inlined
+def _bulk(values: np.ndarray, room: np.ndarray) -> tuple[float, float]:
+    """The centre and spread of a few values, which outliers hardly move."""
+    size = min(_SAMPLE, len(values))
+    stride = len(values) // size
+    for i in range(size):
+        room[i] = values[i * stride + (stride >> 1)]
+    for turn in range(size):
+        for i in range(turn & 1, size - 1, 2):
+            room[i], room[i + 1] = min(room[i], room[i + 1]), max(room[i], room[i + 1])
+    centre, spread = np.float64(room[size // 2]), np.float64(room[size - 1 - size // 8] - room[size // 8]) * 0.75
+    if spread == 0:  # most values are the same, as where a cloud is padded
+        for value in values:
+            spread = max(spread, abs(value - centre) / 4)
+    return centre, spread
+
+
+@inner
+def _sort_rounded(values: np.ndarray, centre: float, spread: float, keys: np.ndarray, result: np.ndarray) -> int:
+    """Sort the keys into ``result``, and return the mask of their indices."""
+    key_type, index_bits = keys.dtype.type, 0
+    while 1 << index_bits < len(values):
+        index_bits += 1
+    dropped, shift = np.int32(max(0, _LEVEL_BITS + index_bits + 1 - 8 * keys.itemsize)), key_type(index_bits)
+    origin, scale = values.dtype.type(centre), values.dtype.type(1 / spread)
+    if not (0 < scale < np.inf and abs(origin) < np.inf):
+        origin, scale = values.dtype.type(0), values.dtype.type(1)
+    for i in range(len(values)):
+        distance = np.float32((values[i] - origin) * scale)
+        bits = np.int32(np.float32(abs(distance) + np.float32(1)).view(np.int32) - np.int32(_BITS_OF_ONE))
+        level = np.int32(min(bits, np.int32((1 << _LEVEL_BITS) - 1)) >> dropped)
+        keys[i] = key_type(key_type(np.int32(-level) if distance < 0 else level) << shift) | key_type(i)
+    sort_into(keys, len(values), result)
+    return (1 << index_bits) - 1
+
+
+@inner
+def _mend(
+    ascending: np.ndarray,
+    order: np.ndarray,
+    result: np.ndarray,
+    mask: int,
+    start: int,
+    end: int,
+    spare: np.ndarray,
+    runs: int,
+) -> int:
+    """Sort short runs of equal keys that are out of order.
+
+    Long ones go on the stack ``spare[1]``, of length ``runs``.
+    """
+    part, places, count = ascending[start:end], order[start:end], end - start
+    wrong, later = spare[0, : (count + 7) // 8 * 2].view(np.uint8), part[1:]
+    words = wrong.view(np.uint64)
+    words[len(words) - 1] = 0
+    for i in range(count - 1):
+        wrong[i] = part[i] > later[i]
+    done = 0
     for word in range(len(words)):
-        if words[word] and budget >= 0:  # ties are rare, so eight places are skipped at once
-            for i in range(8 * word, 8 * word + 8):
-                if tied[i]:
-                    index, j = order[i + 1], i + 1
-                    while j > 0 and values[order[j - 1]] > values[index]:
-                        order[j] = order[j - 1]
-                        j -= 1
-                    order[j] = index
-                    budget -= i + 1 - j
-    return budget >= 0
+        flags = words[word]  # faults are rare, so eight places are skipped at once
+        while flags:
+            i = 8 * word + np.intp(trailing_zeros(flags) >> np.uint64(3))
+            flags &= flags - np.uint64(1)
+            if i < done:
+                continue
+            first, done, level = i, i + 2, result[i] | mask
+            while first > 0 and result[first - 1] | mask == level:
+                first -= 1
+            while done < count and result[done] | mask == level:
+                done += 1
+            if done - first == 2:
+                part[i], part[i + 1], places[i], places[i + 1] = part[i + 1], part[i], places[i + 1], places[i]
+            elif done - first <= _LONGEST_INSERTION:
+                _insertion_sort(part, places, first, done, 1)
+            else:
+                spare[1, runs], spare[1, runs + 1] = start + first, start + done
+                runs += 2
+    return runs
 
 
-@_inlined
+@inner
+def _insertion_sort(values: np.ndarray, order: np.ndarray, start: int, end: int, gap: int) -> None:
+    for i in range(start + gap, end):
+        value, index, j = values[i], order[i], i
+        while j >= start + gap and (values[j - gap] > value or (values[j - gap] == value and order[j - gap] > index)):
+            values[j], order[j] = values[j - gap], order[j - gap]
+            j -= gap
+        values[j], order[j] = value, index
+
+
+@inlined
 def _shell_sort(values: np.ndarray, order: np.ndarray) -> None:
     gap = len(order)
     while gap > 1:
         gap = max(1, gap * 4 // 9)
-        for i in range(gap, len(order)):
-            index, j = order[i], i
-            while j >= gap:
-                before = order[j - gap]
-                if not (values[before] > values[index] or (values[before] == values[index] and before > index)):
-                    break
-                order[j] = before
-                j -= gap
-            order[j] = index
+        _insertion_sort(values, order, np.intp(0), len(order), gap)

@@ -12,8 +12,6 @@ from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
 VECTOR_BYTES = 64 if "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2] else 32
-LEAF = 16
-"""The vectors that are held in registers at once."""
 
 Pairs = Sequence[tuple[int, int]]
 
@@ -21,15 +19,16 @@ Pairs = Sequence[tuple[int, int]]
 class _Vectors:
     """Emits instructions on one array."""
 
-    def __init__(self, context: Any, builder: Any, array_type: Any, array: Any) -> None:
+    def __init__(self, context: Any, builder: Any, array_type: Any, array: Any, in_elements: bool = False) -> None:
         self._builder, self._item_bytes = builder, array_type.dtype.bitwidth // 8
         self.lanes = VECTOR_BYTES // self._item_bytes
         self._type = ir.VectorType(ir.IntType(array_type.dtype.bitwidth), self.lanes)
         data = context.make_array(array_type)(context, builder, array).data
-        self._data = builder.bitcast(data, self._type.as_pointer())
+        self._data = data if in_elements else builder.bitcast(data, self._type.as_pointer())
 
     def _address(self, start: Any, stride: Any, count: int) -> Any:
-        return self._builder.gep(self._data, [self._builder.add(start, self._builder.mul(stride, stride.type(count)))])
+        place = self._builder.add(start, self._builder.mul(stride, stride.type(count)))
+        return self._builder.bitcast(self._builder.gep(self._data, [place]), self._type.as_pointer())
 
     def load(self, start: Any, stride: Any, count: int) -> list[Any]:
         return [self._builder.load(self._address(start, stride, i), align=self._item_bytes) for i in range(count)]
@@ -83,14 +82,19 @@ def _halvings(count: int) -> Iterator[int]:
 
 
 def _bitonic_merge(count: int) -> Pairs:
-    return [(i, i + gap) for gap in _halvings(count) for i in range(count) if not i & gap]
+    """Any even length halves into two bitonic sequences, the lower and the upper values. An odd one is just sorted."""
+    if count % 2:
+        return _odd_even_sort(count)
+    half = count // 2
+    rest = [(low + shift, high + shift) for shift in (0, half) for low, high in _bitonic_merge(half)]
+    return [*((i, i + half) for i in range(half)), *rest]
 
 
 def _odd_even_sort(count: int) -> Pairs:
     """Batcher's network (1968), which needs fewer comparisons than the bitonic one."""
     return [
         (i, i + gap)
-        for run in reversed(list(_halvings(count)))
+        for run in reversed(list(_halvings(1 << (count - 1).bit_length())))
         for gap in _halvings(2 * run)
         for i in range(gap % run, count - gap)
         if not (i - gap % run) & gap and i // (2 * run) == (i + gap) // (2 * run)
@@ -115,7 +119,7 @@ def _fold(group: int) -> Any:
 
 @intrinsic
 def transpose_tile(_: Any, source: Any, start: Any, target: Any, place: Any, stride: Any) -> Any:
-    """Copy a square of neighbouring vectors, transposed, to vectors ``stride`` apart."""
+    """Copy a square of neighbouring vectors, transposed, to places that are ``stride`` elements apart."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         code = _Vectors(context, builder, source, arguments[0])
@@ -123,11 +127,13 @@ def transpose_tile(_: Any, source: Any, start: Any, target: Any, place: Any, str
         interleavings = [lambda lane, at=at: at + lane // 2 + lane % 2 * code.lanes for at in (0, half)]
         for _ in _halvings(code.lanes):
             rows = [code.shuffle(rows[i], rows[i + half], mix) for i in range(half) for mix in interleavings]
-        _Vectors(context, builder, target, arguments[2]).store(rows, *arguments[3:])
+        _Vectors(context, builder, target, arguments[2], in_elements=True).store(rows, *arguments[3:])
 
     return types.void(source, types.intp, target, types.intp, types.intp), generate
 
 
-sort_leaf = _network(_odd_even_sort(LEAF))
-merge_2, merge_4, merge_8, merge_16 = (_network(_bitonic_merge(count)) for count in (2, 4, 8, 16))
+sort_8, sort_9, sort_10, sort_12, sort_14, sort_16 = (_network(_odd_even_sort(n)) for n in (8, 9, 10, 12, 14, 16))
+merge_2, merge_4, merge_8, merge_10, merge_12, merge_14, merge_16 = (
+    _network(_bitonic_merge(n)) for n in (2, 4, 8, 10, 12, 14, 16)
+)
 fold_2, fold_4, fold_8, fold_16 = (_fold(group) for group in (2, 4, 8, 16))

@@ -1,6 +1,5 @@
 """The tuned GPU solver: a fused kernel for rows that fit on chip; for others, torch's sort and a matching kernel."""
 
-import warnings
 from typing import NamedTuple
 
 import torch
@@ -16,19 +15,9 @@ _SHORTEST_BLOCK = 512
 _MATCH_BLOCK = 512
 
 
-def kernels_compile() -> bool:
-    """Triton needs a C compiler and a recent card. Without them, the portable path takes over."""
-    try:
-        rows = torch.zeros(2, 1, 2, device="cuda")
-        _match_after_sort(rows[0], rows[1], Matching(2), False, False)
-    except Exception as error:
-        warnings.warn(
-            f"Triton cannot compile here ({type(error).__name__}: {error}), so the slower portable SW path is used. "
-            "Install a C compiler and Python's headers, or pass backend='portable'.",
-            stacklevel=2,
-        )
-        return False
-    return True
+def try_out() -> None:
+    rows = torch.zeros(2, 1, 2, device="cuda")
+    _match_after_sort(rows[0], rows[1], Matching(2), False, False)
 
 
 def solve_in_place(a: Tensor, b: Tensor, matching: Matching, a_gradient: bool, b_gradient: bool) -> Tensor:

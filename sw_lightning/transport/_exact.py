@@ -1,41 +1,41 @@
 """Exact optimal transport through POT's network simplex."""
 
 import warnings
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from sw_lightning._checks import as_points, check_clouds, normalised_weights
-from sw_lightning._numerics import safe_power
-
-MAX_EXACT_PAIRS = 10_000**2
-"""The largest cost matrix that exact transport accepts. Solving one this size takes about 5 GB."""
+from sw_lightning._checks import as_points, check_clouds, check_exact_size, normalised_weights
+from sw_lightning._numerics import safe_power, squared_distances
 
 _OPTIMAL = 1
 
 
-def check_exact_size(n: int, m: int, alternative: str) -> None:
-    if n * m > MAX_EXACT_PAIRS:
-        raise ValueError(
-            f"exact transport between {n:,} and {m:,} points needs {n * m:,} pairs, "
-            f"past the limit of {MAX_EXACT_PAIRS:,}; {alternative}"
-        )
+class Plan(NamedTuple):
+    """The support of a transport plan, on the CPU: mass ``masses[i]`` goes from ``rows[i]`` to ``columns[i]``."""
 
+    rows: Tensor
+    columns: Tensor
+    masses: Tensor
 
-def squared_distances(x: Tensor, y: Tensor) -> Tensor:
-    """All squared distances in float64, on the CPU and without gradient, for the solver."""
-    device = x.device if x.is_cuda else torch.device("cpu")
-    x, y = x.detach().to(device).double(), y.detach().to(device).double()
-    centre = x.mean(0)
-    x, y = x - centre, y - centre
-    return torch.addmm(y.square().sum(1), x, y.T, alpha=-2).add_(x.square().sum(1)[:, None]).clamp_min_(0).cpu()
+    def cost(self, x: Tensor, y: Tensor) -> Tensor:
+        """The mean of ``|x - y|^2`` (no root) under the plan, for points (n, d) and (m, d). It is differentiable."""
+        # From the points themselves, since the cost matrix loses small distances to cancellation.
+        costs = (x[self.rows] - y[self.columns]).square().sum(1)
+        return (costs * self.masses.to(costs)).sum()
 
 
 def optimal_plan(
     cost: Tensor, x_weights: Tensor | None = None, y_weights: Tensor | None = None, max_iterations: int | None = None
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Solve the transport problem, and return the plan's support as rows, columns and float64 masses on the CPU."""
+) -> Plan:
+    """The exact plan for a cost matrix (n, m), and weights (n,) and (m,). None means equal weights.
+
+    Raises:
+        ValueError: If a cost is not finite.
+        RuntimeError: If the solver stops before the optimum.
+    """
     import ot  # takes a second, which losses that never call this should not pay
 
     matrix = cost.detach().cpu().double().numpy()
@@ -57,7 +57,7 @@ def optimal_plan(
         raise RuntimeError(f"exact transport did not converge in {limit:,} iterations: {log['warning']}")
     # Masses are differences of rounded sums, so dust may land on far pairs and hide a distance of 0.
     rows, columns = (plan > 1e-14).nonzero()
-    return torch.from_numpy(rows), torch.from_numpy(columns), torch.from_numpy(plan[rows, columns])
+    return Plan(torch.from_numpy(rows), torch.from_numpy(columns), torch.from_numpy(plan[rows, columns]))
 
 
 def exact_wasserstein(
@@ -92,11 +92,4 @@ def exact_wasserstein(
         normalised_weights("y_weights", y_weights, len(y), y.device),
         max_iterations,
     )
-    return safe_power(plan_cost(x, y, plan), 0.5)
-
-
-def plan_cost(x: Tensor, y: Tensor, plan: tuple[Tensor, Tensor, Tensor]) -> Tensor:
-    """A plan's mean squared distance, from the points themselves: the matrix loses small ones to cancellation."""
-    rows, columns, masses = plan
-    costs = (x[rows] - y[columns]).square().sum(1)
-    return (costs * masses.to(costs)).sum()
+    return safe_power(plan.cost(x, y), 0.5)

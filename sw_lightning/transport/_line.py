@@ -4,12 +4,15 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from sw_lightning._checks import as_tensor, check_order, choose, normalised_weights, working_dtype
+from sw_lightning._checks import as_tensor, check_order, normalised_weights, wants_portable, working_dtype
+from sw_lightning._numerics import tame_padding
+from sw_lightning.transport._fallback import warn_of_fallback
 from sw_lightning.transport._matching import Matching
 from sw_lightning.transport._portable import portable_costs
 
@@ -45,60 +48,70 @@ def wasserstein_1d(
             f"a and b must be non-empty, of shapes (n,) and (m,) or (L, n) and (L, m); "
             f"got {tuple(a.shape)} and {tuple(b.shape)}"
         )
-    matching = Matching(
-        p,
-        normalised_weights("a_weights", a_weights, a.shape[-1], a.device),
-        normalised_weights("b_weights", b_weights, b.shape[-1], b.device),
-        wants_portable(backend),
-    )
+    a_weights = normalised_weights("a_weights", a_weights, a.shape[-1], a.device)
+    b_weights = normalised_weights("b_weights", b_weights, b.shape[-1], b.device)
     dtype = working_dtype(a, b)
-    return row_costs(torch.atleast_2d(a).to(dtype), torch.atleast_2d(b).to(dtype), matching).reshape(a.shape[:-1])
+    left, right = (
+        tame_padding(torch.atleast_2d(rows).to(dtype).T, weights).T
+        for rows, weights in ((a, a_weights), (b, b_weights))
+    )
+    return line_costs(left, right, Matching(p, a_weights, b_weights, wants_portable(backend))).reshape(a.shape[:-1])
 
 
-def wants_portable(backend: str) -> bool:
-    return backend != "auto" and choose("backend", backend, ("auto", "portable")) == "portable"
+def line_costs(a: Tensor, b: Tensor, matching: Matching) -> Tensor:
+    """W_p^p (no root) between the rows of ``a`` (L, n) and ``b`` (L, m): ``wasserstein_1d`` without its checks.
 
-
-def row_costs(a: Tensor, b: Tensor, matching: Matching) -> Tensor:
-    """``wasserstein_1d`` for checked rows."""
-    solver = tuned_solver(a.device, matching)
+    A batch has the shapes (pairs, L, n) and (pairs, L, m). The result has one value for each row.
+    """
+    solver = tuned_solver(a, matching)
     if solver is None:
         return portable_costs(a, b, matching)
     if not torch.is_grad_enabled():
         a, b = a.detach(), b.detach()
-    return _RowCosts.apply(a, b, matching, solver)
+    return _LineCosts.apply(a, b, matching, solver)
 
 
 def sorted_rows(values: Tensor) -> Tensor:
     """Sort along the last dimension, differentiably, with the kernel's own sort where that is faster."""
-    if not values.is_cpu or torch.compiler.is_compiling():
+    if not values.is_cpu or values.itemsize < 4 or torch.compiler.is_compiling() or (cpu := cpu_kernels()) is None:
         return values.sort(stable=True).values
-    return _cpu().sorted_rows(values)
+    return cpu.sorted_rows(values)
 
 
-def tuned_solver(device: torch.device, matching: Matching) -> Solver | None:
+def tuned_solver(like: Tensor, matching: Matching) -> Solver | None:
     """The solver with closed-form gradients for this problem, or None where only plain torch will do."""
-    if matching.portable or torch.compiler.is_compiling():
+    if matching.portable or torch.compiler.is_compiling() or (like.ndim > 2 and not like.is_cpu):
         return None
     for weights in (matching.a_weights, matching.b_weights):
         if weights is not None and weights.requires_grad:
             return None
-    return _solver_for(device.type)
+    return _solver_for(like.device.type)
 
 
 @cache
-def _cpu() -> Any:
-    """Numba is slow to import, which other devices should not pay for."""
-    return import_module("sw_lightning.transport._cpu")
+def cpu_kernels() -> ModuleType | None:
+    """Numba is slow to import, which other devices should not pay for. The kernels use its internals, so are tried."""
+    try:
+        cpu = import_module("sw_lightning.transport._cpu")
+        cpu.try_out()
+    except Exception as error:
+        warn_of_fallback("The compiled CPU kernel", error)
+        return None
+    return cpu
 
 
 @cache
 def _solver_for(device_type: str) -> Solver | None:
     if device_type == "cpu":
-        return _cpu().solve_in_place
+        return None if (cpu := cpu_kernels()) is None else cpu.solve_in_place
     if device_type == "cuda" and find_spec("triton") is not None:
-        cuda = import_module("sw_lightning.transport._cuda")
-        return cuda.solve_in_place if cuda.kernels_compile() else None
+        try:
+            cuda = import_module("sw_lightning.transport._cuda")
+            cuda.try_out()
+        except Exception as error:
+            warn_of_fallback("Triton, which needs a C compiler and Python's headers,", error)
+        else:
+            return cuda.solve_in_place
     return None
 
 
@@ -113,7 +126,7 @@ def differentiable_gradients(
     return [next(gradients) if need else None for need in needed]
 
 
-class _RowCosts(torch.autograd.Function):
+class _LineCosts(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, a: Tensor, b: Tensor, matching: Matching, solver: Solver) -> Tensor:
         needed = ctx.needs_input_grad[:2]
@@ -131,5 +144,5 @@ class _RowCosts(torch.autograd.Function):
                 lambda a, b: portable_costs(a, b, ctx.matching), (a, b), ctx.needs_input_grad[:2], upstream
             )
         else:
-            gradients = [None if slope is None else slope * upstream[:, None] for slope in slopes]
+            gradients = [None if slope is None else slope * upstream[..., None] for slope in slopes]
         return *gradients, None, None

@@ -1,19 +1,23 @@
 """The tuned path's matrix products, each by the routine that suits its shape."""
 
+from functools import cache
+
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from sw_lightning.transport._fallback import warn_of_fallback
 from sw_lightning.transport._scratch import scratch
 
 # Numbers of features, and of values in a cloud.
-_NARROW, WIDE, _LARGE = 8, 128, 2**18
-_HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+NARROW, WIDE, _LARGE = 8, 128, 2**18
 
 
 def project(directions: Tensor, cloud: Tensor) -> Tensor:
-    """``directions @ cloud.T``."""
+    """``directions @ cloud.mT``, contiguous."""
+    if cloud.ndim > 2:
+        return torch.bmm(directions.expand(len(cloud), -1, -1), cloud.mT)
     if _suits_onednn(len(cloud), directions) and cloud.is_contiguous():
         return _onednn_linear(directions, cloud)
     return linear(directions, cloud)
@@ -21,33 +25,43 @@ def project(directions: Tensor, cloud: Tensor) -> Tensor:
 
 def project_briefly(name: str, directions: Tensor, cloud: Tensor) -> Tensor:
     """``project``, in memory that the next call with this name may take back."""
-    if not cloud.is_cpu or _suits_onednn(len(cloud), directions):
+    if not cloud.is_cpu or cloud.ndim > 2 or _suits_onednn(len(cloud), directions):
         return project(directions, cloud)
     out = scratch(name, (directions.shape[0], cloud.shape[0]), np.float32 if cloud.itemsize == 4 else np.float64)
-    if cloud.shape[1] >= _NARROW or cloud.numel() >= _LARGE // 4:
-        return torch.mm(directions, cloud.T, out=torch.from_numpy(out))
-    from sw_lightning.transport._cpu_project import project_narrow  # Numba is slow to import
-
-    project_narrow(*(np.ascontiguousarray(m) for m in (directions.numpy(), cloud.detach().numpy().T)), out)
-    return torch.from_numpy(out)
+    return torch.mm(directions, cloud.T, out=torch.from_numpy(out))
 
 
 def spread_back(slopes: Tensor, directions: Tensor, total: Tensor | None = None) -> Tensor:
-    """``slopes.T @ directions``, added in place to ``total`` if there is one."""
+    """``slopes.mT @ directions``, added in place to ``total`` if there is one."""
+    if slopes.ndim > 2:
+        return slopes.mT @ directions if total is None else total.add_(slopes.mT @ directions)
     if total is not None:
         return total.addmm_(slopes.T, directions)
     if _suits_onednn(slopes.shape[1], directions):
         return _onednn_linear(slopes.T, directions.T)
-    # The long side should be the one that vectorises.
-    plain = directions.shape[1] >= _NARROW or slopes.is_cuda
-    return slopes.T @ directions if plain else (directions.T @ slopes).T
+    return slopes.T @ directions
 
 
 def _suits_onednn(points: int, directions: Tensor) -> bool:
     """MKL first repacks the cloud, and leaves AVX-512 unused on AMD's CPUs. oneDNN costs more to call."""
     dim = directions.shape[1]
     large = dim >= WIDE and points * dim >= _LARGE
-    return large and directions.is_cpu and directions.dtype == torch.float32 and _HAS_ONEDNN
+    return large and directions.is_cpu and directions.dtype == torch.float32 and _onednn_works()
+
+
+@cache
+def _onednn_works() -> bool:
+    """It is reached through an operator that torch keeps private."""
+    if not torch.backends.mkldnn.is_available():
+        return False
+    try:
+        rows = torch.arange(6.0, dtype=torch.float32).view(2, 3)
+        if not torch.equal(_onednn_linear(rows, rows), rows @ rows.T):
+            raise ValueError("it gives a wrong product")
+    except Exception as error:
+        warn_of_fallback("oneDNN's matrix product", error)
+        return False
+    return True
 
 
 def _onednn_linear(a: Tensor, b: Tensor) -> Tensor:

@@ -1,0 +1,178 @@
+"""The recipes' translators and generators beside closed forms, with the defaults. Medians over the seeds.
+
+C2ST is in per cent, on held-out rows. UVP is 100 E|T(x) - T*(x)|^2 / Var(target), for the known optimal map T*.
+"""
+
+import contextlib
+import io
+import json
+import statistics
+import tempfile
+from functools import cache
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+import torch
+from _common import in_parallel, parser, print_table
+from torch import Tensor
+
+from sw_lightning import GaussianMap, ResidualTranslator, load
+from sw_lightning.datamodules import open_labelled
+from sw_lightning.encoders import PCAEncoder
+from sw_lightning.recipes import ffhq_generate, ffhq_translate
+
+TASKS = {
+    "a2c": "Faces, adult to child",
+    "m2f": "Faces, male to female",
+    "cells": "Cells, day 2 to 4",
+    "clothes": "Clothes",
+    "clothes-learned": "Clothes, --slicer learned",
+    "generate": "Generating clothes",
+    "generate-sw": "Generating clothes, --slicer sw",
+    **{f"known-{dim}": f"Known map, d = {dim}" for dim in (2, 16, 64)},
+}
+# A classifier grows stronger with its rows, and a seventh of these sets would flatter every method.
+HELD_OUT = 0.25
+KNOWN_ROWS = 30_000
+
+
+@cache
+def clothes(folder: Path) -> tuple[Tensor, Tensor]:
+    """Fashion-MNIST's 64 leading components, and which rows are the translator's source."""
+    images, labels = open_labelled(folder / "fashion_mnist").train
+    return PCAEncoder.fit(images, 64).encode(images), torch.from_numpy(np.isin(labels, [0, 1, 5, 7, 8]))
+
+
+def known_pairs(folder: Path, dim: int, count: int, seed: int) -> tuple[Tensor, Tensor]:
+    """Rows of the source of Korotin et al. (2021), and their images under the optimal map, not yet scaled."""
+    fixed, rng = np.random.RandomState(0), np.random.default_rng(seed)
+    centres = np.stack([fixed.choice(3, 3, replace=False) - 1 for _ in range(dim)], axis=1)
+    maps = fixed.normal(size=(3, dim, dim))
+    maps /= np.linalg.norm(maps, axis=2, keepdims=True)
+    parts, noise = rng.integers(3, size=count), rng.normal(size=(count, dim))
+    points = centres[parts] + 0.4 * (noise @ maps.transpose(0, 2, 1))[parts, np.arange(count)]
+    x = torch.from_numpy(points / np.sqrt((centres**2).sum(1).mean() / dim + 0.16)).float().requires_grad_()
+
+    def potential(version: int) -> Tensor:
+        saved = torch.load(folder / f"w2_benchmark/{dim}_v{version}.pt", map_location="cpu", weights_only=True)
+        layers = [
+            [saved[f"quadratic_layers.{i}.{part}"] for part in ("quadratic_decomposed", "weight", "bias")]
+            for i in range(3)
+        ]
+        hidden, *later = ((x @ square[:, 0]) ** 2 + x @ weight.T + bias for square, weight, bias in layers)
+        for depth, quadratic in enumerate(later):
+            hidden = torch.celu(hidden @ saved[f"convex_layers.{depth}.weight"].T + quadratic)
+        return (hidden @ saved["final_layer.weight"].T).sum() + 0.005 * x.square().sum()
+
+    return x.detach(), torch.autograd.grad(potential(1) + potential(2), x)[0]
+
+
+def run(folder: Path, extra: tuple[str, ...], task: str, seed: int) -> dict[str, float]:
+    with tempfile.TemporaryDirectory() as name, contextlib.redirect_stdout(io.StringIO()):
+        out = Path(name)
+
+        def files(**clouds: Tensor) -> list[object]:
+            for side, rows in clouds.items():
+                np.save(out / f"{side}.npy", rows)
+            return [part for side in clouds for part in (f"--{side}", out / f"{side}.npy")]
+
+        kind, _, variant = task.partition("-")
+        if kind == "known":
+            source, target = (
+                known_pairs(folder, int(variant), KNOWN_ROWS, 1)[0],
+                known_pairs(folder, int(variant), KNOWN_ROWS, 2)[1],
+            )
+            centre, spread = target.mean(0), target.var(0).mean().sqrt()
+            flags = [*files(source=source, target=(target := (target - centre) / spread)), "--preset", "optimal"]
+        elif kind in ("a2c", "m2f"):
+            flags = ["--data", folder / "face_latents", "--task", kind]
+        elif kind == "cells":
+            flags = [
+                "--source",
+                folder / "cells/day_2.npy",
+                "--target",
+                folder / "cells/day_4.npy",
+                "--held-out",
+                HELD_OUT,
+            ]
+        else:
+            rows, is_source = clothes(folder)
+            flags = files(target=rows) if kind == "generate" else files(source=rows[is_source], target=rows[~is_source])
+            flags += ["--held-out", HELD_OUT, *["--slicer", variant] * bool(variant)]
+        flags += ["--seed", seed, "--out", out / "run", "--eval-every", 10_000, "--logger", "none", *extra]
+        with contextlib.redirect_stderr(io.StringIO()):
+            (ffhq_generate if kind == "generate" else ffhq_translate).main(list(map(str, flags)))
+        summary = json.loads((out / "run/summary.json").read_text())
+        found = {name: 100 * one["c2st"] for name, one in {"model": summary, **summary["baselines"]}.items()}
+        found |= {"seconds": summary["seconds"], "kept_step": summary["kept_step"] or 0}
+        if kind == "known":
+            inputs, optimal = known_pairs(folder, int(variant), 10_000, 3)
+            assert isinstance(model := load(out / "run"), ResidualTranslator)
+            made = {"model": model.predict(inputs), "gaussian_map": GaussianMap(source, target)(inputs)}
+            made["mean_shift"] = inputs - source.mean(0)
+            errors = {
+                name: 100 * (rows - (optimal - centre) / spread).square().mean().item() for name, rows in made.items()
+            }
+            found = {name: found[name] for name in ("seconds", "kept_step")} | errors
+        elif kind == "generate":
+            held = torch.zeros(len(rows), dtype=torch.bool).index_fill_(
+                0, torch.from_numpy(np.load(out / "run/held_out.npz")["target"]), True
+            )
+            samples = torch.from_numpy(np.load(out / "run/samples.npy"))
+            nearest = [
+                torch.cdist(samples, real).amin(1).median().item()
+                for real in (rows[~held][: int(held.sum())], rows[held])
+            ]
+            found["copying"] = nearest[0] / nearest[1]
+    print(task, seed, {name: round(value, 2) for name, value in found.items()}, flush=True)
+    return found
+
+
+def main() -> None:
+    flags = parser(__doc__)
+    flags.add_argument("--tasks", choices=TASKS, nargs="+", default=list(TASKS))
+    flags.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    options, extra = flags.parse_known_args()
+    shared = (options.data, ("--accelerator", options.device, *extra))
+    results = in_parallel(
+        run, [(*shared, task, seed) for seed, task in product(options.seeds, options.tasks)], options.workers
+    )
+
+    def column(task: str, name: str) -> list[float]:
+        return [results[*shared, task, seed][name] for seed in options.seeds if name in results[*shared, task, seed]]
+
+    names = ("mean_shift", "gaussian_map", "gaussian_mixture", "model", "real_rows", "seconds")
+    print_table(
+        [
+            "Task",
+            "Measure",
+            "Mean shift",
+            "Gaussian map",
+            "Gaussian mixture",
+            "Ours",
+            "Real rows",
+            "Seconds",
+            "Ours, each seed",
+        ],
+        (
+            [
+                TASKS[task],
+                "UVP" if task.startswith("known") else "C2ST",
+                *(statistics.median(found) if (found := column(task, name)) else "" for name in names),
+                ", ".join(f"{value:.1f}" for value in column(task, "model")),
+            ]
+            for task in options.tasks
+        ),
+    )
+    for task in options.tasks:
+        if ratios := column(task, "copying"):
+            print(
+                f"\n{TASKS[task]}: samples are {min(ratios):.3f} times as far from training rows as from held-out ones."
+            )
+            if min(ratios) < 0.95:
+                raise SystemExit("The generator copies its training rows.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,58 @@
+"""What an autograd graph says about a step: which parameters a tensor reaches, and how sharply."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+from torch import Tensor
+from torch.autograd import grad
+
+
+def graph_nodes(outputs: Iterable[Tensor], stops: Iterable[Tensor] = ()) -> set[object]:
+    """The autograd nodes that gradients from ``outputs`` reach without passing through ``stops``."""
+    blocked = {tensor.grad_fn for tensor in stops}
+    seen: set[object] = set()
+    pending = [tensor.grad_fn for tensor in outputs]
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen and node not in blocked:
+            seen.add(node)
+            pending += [following for following, _ in node.next_functions]
+    return seen
+
+
+def reached_leaves(outputs: Iterable[Tensor], stops: Iterable[Tensor] = ()) -> set[int]:
+    """The ids of the parameters among those nodes."""
+    return {id(node.variable) for node in graph_nodes(outputs, stops) if hasattr(node, "variable")}
+
+
+Operator = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+
+
+def gauss_newton(outputs: Sequence[Tensor], weights: Sequence[float], parameters: Sequence[Tensor]) -> Operator:
+    """The sum of ``weight J'J`` over the outputs.
+
+    It differentiates the backward pass, so needs no second forward one.
+    """
+    probes = [torch.zeros_like(output, requires_grad=True) for output in outputs]
+    pulled = grad(outputs, parameters, probes, create_graph=True, materialize_grads=True)
+
+    def product(vector: Sequence[Tensor]) -> Sequence[Tensor]:
+        changes = _pull(pulled, probes, vector)
+        # The largest weight is applied last, as it may be too small for half precision.
+        scaled = [change * (weight / max(weights)) for change, weight in zip(changes, weights, strict=True)]
+        return [part * max(weights) for part in _pull(outputs, parameters, scaled)]
+
+    return product
+
+
+def hessian(loss: Tensor, parameters: Sequence[Tensor]) -> Operator:
+    gradients = grad(loss, parameters, create_graph=True, materialize_grads=True)
+    return lambda vector: _pull(gradients, parameters, vector)
+
+
+def _pull(outputs: Sequence[Tensor], inputs: Sequence[Tensor], vector: Sequence[Tensor]) -> Sequence[Tensor]:
+    live = [(output, part.to(output)) for output, part in zip(outputs, vector, strict=True) if output.requires_grad]
+    if not live:
+        return [torch.zeros_like(tensor) for tensor in inputs]
+    return grad(
+        [pair[0] for pair in live], inputs, [pair[1] for pair in live], retain_graph=True, materialize_grads=True
+    )

@@ -1,0 +1,83 @@
+"""One observed training step."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+from torch import Tensor
+
+from sw_lightning._numerics import full_precision
+from sw_lightning._paths import first_line
+from sw_lightning.callbacks._graph import graph_nodes
+from sw_lightning.callbacks._terms import Convention, Term, reported_term, traced_terms
+from sw_lightning.callbacks._tracing import Tracer
+from sw_lightning.loss import LossRecord, watch_losses
+
+_eager_users: list[ExitStack] = []
+
+
+@contextmanager
+def _uncompiled() -> Iterator[None]:
+    """Compiled code hides its products and has no second derivative. Callbacks' probes may end in any order."""
+    _eager_users.append(stack := ExitStack())
+    if len(_eager_users) == 1:
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+    try:
+        yield
+    finally:
+        _eager_users.pop().close()
+
+
+class Probe:
+    """Finds the SW terms of each loss that is differentiated, from its creation until ``close``.
+
+    Args:
+        on_record: Told of each evaluation of our own loss that takes a gradient. It may return a new value.
+        on_backward: Given each loss and its terms, just before the backward pass. None traces nothing.
+        known: The p and root of the traced terms, by d. It is added to.
+
+    Attributes:
+        problem: What went wrong while a graph was examined, if anything did. That never stops training.
+    """
+
+    def __init__(
+        self,
+        on_record: Callable[[LossRecord], Tensor | None],
+        on_backward: Callable[[Tensor, list[Term]], None] | None,
+        known: dict[int, Convention],
+    ) -> None:
+        self._on_record, self._on_backward, self._known = on_record, on_backward, known
+        self._reported: list[Term] = []
+        self.problem: str | None = None
+        self._tracer, self._contexts = Tracer(self._before_backward), ExitStack()
+        self._contexts.enter_context(watch_losses(self._watch))
+        if on_backward is not None:
+            self._contexts.enter_context(_uncompiled())
+            self._contexts.enter_context(self._tracer)
+
+    def close(self) -> None:
+        self._tracer.is_active, self._tracer.sorted, self._reported = False, [], []
+        self._contexts.close()
+
+    def _watch(self, record: LossRecord) -> Tensor | None:
+        if not record.value.requires_grad:
+            return None
+        if self._on_backward is not None:
+            self._reported.append(reported_term(record))
+        with self._tracer.paused():
+            return self._on_record(record)
+
+    def terms_of(self, loss: Tensor) -> list[Term]:
+        with self._tracer.paused(), torch.enable_grad(), full_precision(loss.device):
+            nodes = graph_nodes([loss])
+            terms = [term for term in self._reported if term.record.value.grad_fn in nodes]
+            try:
+                terms += traced_terms(self._tracer.sorted, loss.sum(), self._reported, self._known)
+            except RuntimeError as error:
+                self.problem = first_line(error)
+        return terms
+
+    def _before_backward(self, loss: Tensor) -> None:
+        if self._on_backward is not None and loss.requires_grad:
+            with torch.enable_grad(), full_precision(loss.device):
+                self._on_backward(loss.sum(), self.terms_of(loss))

@@ -1,0 +1,201 @@
+"""The SW terms of a loss: the ones that report themselves, and the ones that tracing finds."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd import grad
+
+from sw_lightning._checks import working_dtype
+from sw_lightning._numerics import safe_power, unit
+from sw_lightning.callbacks._graph import graph_nodes
+from sw_lightning.callbacks._tracing import Sorted
+from sw_lightning.loss import LossRecord
+from sw_lightning.transport import Matching, line_costs
+
+_ORDERS = (2, 1, 1.5, 3, 4, 5, 6, 8)
+_TESTED_SLICES = 8
+# Between a term's gradient and that of the best order. Weights on the points, which cannot be seen, lower it.
+_LEAST_COSINE = 0.6
+
+
+class Convention(NamedTuple):
+    p: float
+    root: bool
+
+
+@dataclass
+class Term:
+    """One SW term of a step.
+
+    Attributes:
+        record: Its clouds, still part of the graph. If it was traced, the directions are scaled to unit length.
+        outlets: The tensors that all of its gradient passes through.
+        source: Where it was found, for messages.
+        sorts: If it was traced, its two sorted projections.
+    """
+
+    record: LossRecord
+    outlets: list[Tensor]
+    source: str
+    sorts: tuple[Sorted, Sorted] | None = None
+
+    @property
+    def kind(self) -> str:
+        """Terms of one kind share an estimate of k."""
+        record = self.record
+        return f"{record.x.shape[-1]}/{record.p:g}/{record.root}/{type(record.slicer).__name__}"
+
+    @property
+    def moving(self) -> list[Tensor]:
+        return [cloud for cloud in (self.record.x, self.record.y) if cloud.requires_grad]
+
+    def slope(self, loss: Tensor) -> float:
+        """The derivative of ``loss`` in this term's SW_p^2, taken as the mean over any pairs. 0 if it is not used."""
+        record = self.record
+        if self.sorts is None:
+            (weights,) = grad(loss, record.value, retain_graph=True, materialize_grads=True)
+            growth = record.degree / 2 * (weights * record.value.detach()).sum()
+            return (growth / record.squared.detach()).nan_to_num(0.0).item()
+        own, other = sorted(self.sorts, key=lambda side: not side.values.requires_grad)
+        (theirs,) = grad(loss, own.values, retain_graph=True, materialize_grads=True)
+        _, cost, ours = _cost_and_gradient(own.rows, other.rows, record.p)
+        in_cost = (_flat(theirs.movedim(own.dim, -1)) * ours).sum() / ours.square().sum()
+        # Directions of another length, or scaled projections, change the cost by a known factor.
+        return (in_cost * record.p / 2 * cost / record.squared).nan_to_num(0.0).item()
+
+
+def reported_term(record: LossRecord) -> Term:
+    return Term(record, [record.value], "our SW loss")
+
+
+def traced_terms(
+    sorts: Sequence[Sorted], loss: Tensor, ours: Iterable[Term], known: dict[int, Convention]
+) -> Iterator[Term]:
+    """Pair up sorted projections that share their directions. ``known`` remembers each d's p and root."""
+    reported = {_storage(term.record.directions) for term in ours}
+    waiting = [one for one in sorts if reported.isdisjoint(map(_storage, one.product.operands))]
+    in_loss = graph_nodes([loss])
+    while waiting:
+        first = waiting.pop(0)
+        for place, second in enumerate(waiting):
+            if (sides := _direction_sides(first, second)) is not None:
+                del waiting[place]
+                if any(one.values.grad_fn in in_loss for one in (first, second)):
+                    yield from _identified((first, second), sides, loss, known)
+                break
+
+
+def _storage(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def _direction_sides(first: Sorted, second: Sorted) -> tuple[int, int] | None:
+    """Which operand of each product holds the directions, if the two are projections on the same ones."""
+    if first.values is second.values or first.rows.shape[:-1].numel() == 0:
+        return None
+    try:
+        torch.broadcast_shapes(first.rows.shape[:-1], second.rows.shape[:-1])
+    except RuntimeError:
+        return None
+    shared = [
+        (i, j)
+        for i, a in enumerate(first.product.operands)
+        for j, b in enumerate(second.product.operands)
+        if a is b or (a.shape == b.shape and (_storage(a) == _storage(b) or torch.equal(a, b)))
+    ]
+    # Both operands are shared where the clouds were joined and projected at once.
+    return min(shared, key=lambda sides: first.product.operands[sides[0]].requires_grad, default=None)
+
+
+def _identified(
+    sorts: tuple[Sorted, Sorted], sides: tuple[int, int], loss: Tensor, known: dict[int, Convention]
+) -> Iterator[Term]:
+    directions = sorts[0].product.rows[sides[0]]().detach()
+    dim = directions.shape[-1]
+    directions = unit(
+        directions[(0,) * (directions.ndim - 2)].float() if directions.shape[-2] > 1 else _flat(directions)
+    )
+    x, y = (one.product.rows[1 - side]() for one, side in zip(sorts, sides, strict=True))
+    sizes = [one.rows.shape[-1] for one in sorts]
+    if sorts[0].product is sorts[1].product and sum(sizes) == x.shape[-2]:
+        x, y = x.split(sizes[::-1] if _comes_later(*sorts) else sizes, dim=-2)[:: -1 if _comes_later(*sorts) else 1]
+    x, y = (_as_clouds(rows, size) for rows, size in zip((x, y), sizes, strict=True))
+    if (convention := known.get(dim) or _convention(sorts, loss)) is None:
+        return
+    known[dim] = convention
+    # A few slices of a few pairs are enough for the size of the distance.
+    samples = [_flat(directions[:64] @ _flat3(cloud.detach().float())[:4].mT) for cloud in (x, y)]
+    rows = min(map(len, samples))
+    value = line_costs(samples[0][:rows], samples[1][:rows], Matching(convention.p, portable=True)).mean()
+    value = safe_power(value, 1 / convention.p) if convention.root else value
+    record = LossRecord(x, y, directions, None, *convention, value)
+    yield Term(
+        record, [one.values for one in sorts if one.values.requires_grad], "the loss's sorted projections", sorts
+    )
+
+
+def _comes_later(first: Sorted, second: Sorted) -> bool:
+    return first.values.data_ptr() > second.values.data_ptr() and _storage(first.values) == _storage(second.values)
+
+
+def _as_clouds(rows: Tensor, size: int) -> Tensor:
+    """Shape (n, d), or (pairs, n, d)."""
+    count, dim = rows.shape[:-1].numel(), rows.shape[-1]
+    if count > size and count % size == 0:
+        return rows.reshape(-1, size, dim)
+    return rows.flatten(0, -2)
+
+
+def _flat(rows: Tensor) -> Tensor:
+    return rows.reshape(-1, rows.shape[-1]).to(working_dtype(rows))
+
+
+def _flat3(cloud: Tensor) -> Tensor:
+    return cloud if cloud.ndim == 3 else cloud[None]
+
+
+def _cost_and_gradient(own: Tensor, other: Tensor, p: float, graph: bool = False) -> tuple[Tensor, Tensor, Tensor]:
+    """A fresh copy of ``own`` with one slice in each row, its mean W_p^p to ``other``, and that cost's gradient."""
+    leading = torch.broadcast_shapes(own.shape[:-1], other.shape[:-1])
+    rows = _flat(own.detach()).requires_grad_()
+    spread = (rows.view(own.shape).expand(*leading, -1), other.detach().expand(*leading, -1))
+    cost = line_costs(_flat(spread[0]), _flat(spread[1]).to(rows), Matching(p, portable=True)).mean()
+    return rows, cost if graph else cost.detach(), grad(cost, rows, create_graph=graph)[0]
+
+
+def _convention(sorts: tuple[Sorted, Sorted], loss: Tensor) -> Convention | None:
+    """p is the order whose gradient points as the loss's does. A root shows in the loss's second derivative.
+
+    With S for the mean W_p^p, a term c S^(q / p) has ``T'' / T' - S'' / S' = (q / p - 1) S' / S`` along any line. That
+    holds whatever c is, and whatever other terms are added.
+    """
+    own, other = sorted(sorts, key=lambda side: not side.values.requires_grad)
+    (theirs,) = grad(loss, own.values, create_graph=True, materialize_grads=True)
+    slopes = _flat(theirs.movedim(own.dim, -1))
+    few = slice(None) if own.rows.shape[:-1] != other.rows.shape[:-1] else slice(_TESTED_SLICES)
+    tested = (own.rows, other.rows) if few.stop is None else (_flat(own.rows)[few], _flat(other.rows)[few])
+
+    def cosine(p: float) -> float:
+        pointing = (unit(_cost_and_gradient(*tested, p)[2]) * unit(slopes[few].detach())).sum(1)
+        return pointing.mean().abs().nan_to_num(0.0).item()
+
+    best, p = max(((cosine(order), order) for order in _ORDERS), key=lambda found: round(found[0], 5))
+    if best < _LEAST_COSINE:
+        return None
+    if p == 1 or not slopes.requires_grad:
+        return Convention(p, False)
+    line = _cost_and_gradient(own.rows, other.rows, 2)[2]
+    line = line / line.abs().max()
+    rows, cost, ours = _cost_and_gradient(own.rows, other.rows, p, graph=True)
+    their_first, our_first = (slopes * line).sum(), (ours * line).sum()
+    (their_change,) = grad(their_first, own.values, retain_graph=True, materialize_grads=True)
+    their_second, our_second = (
+        (_flat(their_change.movedim(own.dim, -1)) * line).sum(),
+        (grad(our_first, rows)[0] * line).sum(),
+    )
+    degree = (p * (1 + cost / our_first * (their_second / their_first - our_second / our_first))).item()
+    return Convention(p, math.isfinite(degree) and abs(degree - 1) < abs(degree - p))

@@ -1,0 +1,78 @@
+"""Watch torch's calls for one step, to see which products are sorted: those are an SW loss's projections."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from sw_lightning.callbacks._products import Product, read_product
+
+# Calls after which a tensor still holds the same projections, at most scaled, shifted or repeated.
+_KEEPING = frozenset(
+    "__get__ __getitem__ chunk clone contiguous cpu cuda detach double expand expand_as flatten float movedim narrow "  # noqa: SIM905
+    "permute repeat repeat_interleave reshape split squeeze swapaxes t tensor_split to transpose type type_as unbind "
+    "unflatten unsqueeze view view_as add sub mul div true_divide __mul__ __rmul__ __truediv__".split()
+)
+_SORTS = ("sort", "argsort", "msort")
+
+
+class Sorted(NamedTuple):
+    """Projections, the dimension that they were sorted along, and the product that they came from."""
+
+    values: Tensor
+    dim: int
+    product: Product
+
+    @property
+    def rows(self) -> Tensor:
+        return self.values.movedim(self.dim, -1)
+
+
+class Tracer(TorchFunctionMode):
+    """Collects sorted products, and calls ``before_backward`` with each loss that is about to be differentiated."""
+
+    def __init__(self, before_backward: Callable[[Tensor], None]) -> None:
+        super().__init__()
+        self.sorted: list[Sorted] = []
+        self.is_active = True
+        self._before_backward = before_backward
+        # For each tensor of projections: its product, and the tensor that it was detached from, if any.
+        self._origins = WeakTensorKeyDictionary()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        was_active, self.is_active = self.is_active, False
+        try:
+            yield
+        finally:
+            self.is_active = was_active
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if not self.is_active:
+            return func(*args, **kwargs)
+        name, first = getattr(func, "__name__", ""), args[0] if args else kwargs.get("input")
+        if name == "backward" and isinstance(loss := first[0] if isinstance(first, tuple) else first, Tensor):
+            with self.paused():
+                self._before_backward(loss)
+        result = func(*args, **kwargs)
+        origin = self._origins.get(first) if isinstance(first, Tensor) else None
+        if origin is None or not (name in _SORTS or name in _KEEPING):
+            if isinstance(result, Tensor) and (product := read_product(name, args, kwargs)) is not None:
+                self._origins[result] = product, None
+        elif name in _SORTS:
+            dim = args[1] if len(args) > 1 and type(args[1]) is int else kwargs.get("dim", kwargs.get("axis", -1))
+            self.sorted.append(
+                Sorted(first if origin[1] is None else origin[1], 0 if name == "msort" else dim, origin[0])
+            )
+        else:
+            for part in result if isinstance(result, tuple | list) else [result]:
+                if isinstance(part, Tensor) and part is not first:
+                    cut_off = first.requires_grad and not part.requires_grad and part.shape == first.shape
+                    self._origins[part] = origin[0], first if cut_off else None
+        return result

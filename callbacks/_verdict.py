@@ -1,0 +1,46 @@
+"""The callback's one message: what it found, and what it did."""
+
+from collections.abc import Sequence
+
+from sw_lightning.callbacks._estimates import Estimate
+from sw_lightning.callbacks._lane import Lane, Policy
+
+
+def nothing_found(suggestion: Estimate | None, problem: str | None) -> str:
+    cause = "" if problem is None else f" The loss could not be examined ({problem})."
+    opening = f"ESSFCallback found no SW term in the loss, and changes nothing.{cause}"
+    if suggestion is None:
+        return f"{opening}\nTo apply a factor anyway, give samples=, or effective_dim= and ambient_dim=."
+    return (
+        f"{opening}\nThe batch suggests {suggestion}, which is a factor of {suggestion.factor:.3g}. "
+        "To apply it, give samples= or limit=False."
+    )
+
+
+def found(estimates: Sequence[Estimate], action: str) -> str:
+    return f"ESSFCallback: {'; '.join(map(str, estimates))}.\n{action}"
+
+
+def left_alone(cause: str, factor: float) -> str:
+    return f'{cause}, so nothing is changed. mode="loss" would multiply the SW term alone by {factor:.3g}.'
+
+
+def action_on(lane: Lane, policy: Policy, factor: float) -> str:
+    applied, problem = lane.controller.multiplier, lane.found.problem or "it is zero or not finite"
+    if not lane.is_sgd:
+        return left_alone(f"{type(lane.optimizer).__name__} is not SGD, and chooses its own step lengths", factor)
+    if policy.automatic and lane.controller.rule is not None:
+        return (
+            f"The rate is set from the measured curvature, to {lane.controller.state.effective_lr:.3g} after a warm-up."
+        )
+    if lane.found.has_others and not (policy.insists or policy.automatic):
+        return left_alone("The loss has other terms", factor)
+    if lane.found.curvature is None and (policy.automatic or (policy.limited and applied < factor)):
+        return (
+            f"The curvature could not be measured ({problem}), so the rate is left as it is. limit=False multiplies it."
+        )
+    if applied < factor:
+        return (
+            f"The rate is multiplied by {applied:.3g}, as the curvature allows no more; limit=False gives {factor:.3g}."
+        )
+    return f"The rate is multiplied by {applied:.3g}."

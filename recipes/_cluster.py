@@ -1,0 +1,96 @@
+"""Launchers: torchrun and SLURM."""
+
+import os
+import signal
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+from lightning.pytorch.plugins.environments import (
+    ClusterEnvironment,
+    LightningEnvironment,
+    SLURMEnvironment,
+    TorchElasticEnvironment,
+)
+
+from sw_lightning._run_files import SUMMARY, Record
+from sw_lightning.recipes._console import is_first_rank, say
+from sw_lightning.recipes._options import Options
+
+
+def _number(name: str, default: int = 1) -> int:
+    return int(os.environ.get(name) or default)
+
+
+def _under_torchrun() -> bool:
+    return TorchElasticEnvironment.detect()
+
+
+def _under_srun() -> bool:
+    return SLURMEnvironment.detect() and _number("SLURM_NTASKS") > 1 and not _under_torchrun()
+
+
+def follow_launcher(options: Options) -> None:
+    """Make ``--devices`` and ``--num-nodes`` the number of processes that there really are, or stop with the fix."""
+    wanted = options.devices * options.num_nodes
+    if _under_torchrun():
+        world = _number("WORLD_SIZE")
+        devices = _number("LOCAL_WORLD_SIZE", world)
+        if world % devices:
+            raise ValueError(f"torchrun started {world} processes, {devices} of them here; give every node as many")
+        if (options.devices, options.num_nodes) != (devices, world // devices):
+            say(f"torchrun started {world} process(es), so --devices is {devices} and --num-nodes {world // devices}.")
+        options.devices, options.num_nodes = devices, world // devices
+    elif _under_srun():
+        tasks, nodes = _number("SLURM_NTASKS"), _number("SLURM_NNODES", options.num_nodes)
+        if tasks != wanted or nodes != options.num_nodes or "SLURM_NTASKS_PER_NODE" not in os.environ:
+            raise ValueError(
+                f"SLURM has {tasks} tasks on {nodes} node(s), and this run asks for {wanted}; submit it with "
+                f"--ntasks-per-node={max(1, tasks // nodes)}, and give --devices {max(1, tasks // nodes)} --num-nodes {nodes}"
+            )
+    elif "MASTER_ADDR" not in os.environ and options.num_nodes > 1:
+        raise ValueError(f"--num-nodes {options.num_nodes} needs a launcher; start the command with torchrun or srun")
+    elif "RANK" in os.environ and _number("WORLD_SIZE") != wanted:
+        world = _number("WORLD_SIZE")
+        raise ValueError(
+            f"the launcher started {world} processes; give --devices and --num-nodes that multiply to {world}"
+        )
+
+
+def is_launched() -> bool:
+    return _under_torchrun() or _under_srun()
+
+
+def environment() -> ClusterEnvironment | None:
+    """A job of one SLURM task starts its other processes itself. Lightning's own requeuing is never used."""
+    if _under_torchrun():
+        return TorchElasticEnvironment()
+    if _under_srun():
+        return SLURMEnvironment(auto_requeue=False)
+    return LightningEnvironment() if SLURMEnvironment.detect() else None
+
+
+def job_of(arguments: Sequence[str]) -> list[str] | None:
+    return [os.environ["SLURM_JOB_ID"], *map(str, arguments)] if "SLURM_JOB_ID" in os.environ else None
+
+
+def was_requeued(folder: Path, job: list[str] | None) -> bool:
+    """Whether this same job and command began the run in ``folder``, before SLURM started it again."""
+    record = None if job is None else Record.read(folder)
+    interrupted = _number("SLURM_RESTART_COUNT", 0) > 0 or not (folder / SUMMARY).exists()
+    return record is not None and record.job == job and interrupted
+
+
+def requeue_on_signal() -> None:
+    """As Lightning does, but with no checkpoint from the middle of a step, which another run in that folder would load."""
+
+    def requeue(*_: object) -> None:
+        array = [os.environ.get(f"SLURM_ARRAY_{part}_ID") for part in ("JOB", "TASK")]
+        job = f"{array[0]}_{array[1]}" if all(array) else os.environ["SLURM_JOB_ID"]
+        try:
+            subprocess.run(["scontrol", "requeue", job], check=True)
+        except (OSError, subprocess.CalledProcessError) as error:
+            os.write(2, f"Job {job} could not be requeued ({error}). Submit it again with --resume.\n".encode())
+
+    if "SLURM_JOB_ID" in os.environ and hasattr(signal, "SIGUSR1"):
+        signal.signal(signal.SIGUSR1, requeue if is_first_rank() else signal.SIG_IGN)

@@ -1,0 +1,44 @@
+"""Folders of pictures as a recipe's input."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from sw_lightning._checks import check_count
+from sw_lightning._random import derived_generator, sample_rows
+from sw_lightning.encoders import Encoder, PCAEncoder, pretrained_encoder, read_pictures
+from sw_lightning.files import picture_files, read_photo
+from sw_lightning.recipes._options import Options, chosen_device
+
+_LARGEST_KEPT_SIDE, _SIDE = 128, 64
+_FITTED_PICTURES = 5000
+
+
+def is_folder(given: str | None) -> bool:
+    return bool(given) and Path(given or "").expanduser().is_dir()
+
+
+def files_in(folder: str) -> list[Path]:
+    return [Path(folder).expanduser() / name for name in picture_files(folder)]
+
+
+def picture_side(options: Options, paths: Sequence[Path]) -> int | None:
+    """--image-size, or else None for small pictures of one size, which are kept as they are, and 64 for others."""
+    if options.image_size is not None:
+        check_count("--image-size", options.image_size)
+        return options.image_size
+    shapes = {read_photo(path).rgb.shape for path in paths[:: max(1, len(paths) // 8)]}
+    return None if len(shapes) == 1 and max(shapes.pop()) <= _LARGEST_KEPT_SIDE else _SIDE
+
+
+def make_encoder(options: Options, pictures: Sequence[Path] | Tensor) -> Encoder:
+    """The model that ``--encoder`` names, or principal components of up to 5,000 of the files, or of all the images."""
+    if options.encoder.lower() != "pca":
+        return pretrained_encoder(options.encoder, options.image_size, chosen_device(options))
+    check_count("--dim", options.dim)
+    if not isinstance(pictures, Tensor):
+        rows = sample_rows(torch.arange(len(pictures)), _FITTED_PICTURES, derived_generator("pictures")).tolist()
+        pictures = read_pictures([pictures[row] for row in rows], picture_side(options, pictures)) / 255
+    return PCAEncoder.fit(pictures, options.dim, options.seed)

@@ -1,0 +1,156 @@
+"""Column units and shrunk covariances, which the Gaussian map and the networks' closed-form start are made from."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from sw_lightning._numerics import host_double, orthonormalise
+from sw_lightning._random import derived_generator, sample_rows
+
+# Principal components differ about this much in spread, and lose by being made equal. Columns in other units differ
+# more.
+COLUMN_RATIO = 30.0
+_LEAST_SHRINKAGE = 0.01
+_LEAST_WHITENED_VARIANCE = 1e-4
+# Past this many columns, covariances are kept along the leading principal axes, and as one variance for the rest.
+_MOST_DENSE, _RANK = 1024, 512
+_MOST_ROWS, _MOST_VALUES = 50_000, 2**25
+
+
+def column_units(*clouds: Tensor, ratio: float = COLUMN_RATIO) -> Tensor:
+    """Divisors, shape (d,), after which no column's spread is more than ``ratio`` times another's.
+
+    Spreads keep their order, and all divisors are 1 where the limit holds already. The result is float64, on the CPU.
+
+    Args:
+        clouds: Each of shape (rows, d). A column's spread is the root of its mean variance over them.
+        ratio: At least 1. With 1, all columns are standardised.
+    """
+    spreads = torch.stack([host_double(bounded(cloud)).var(0, correction=0) for cloud in clouds]).mean(0).sqrt()
+    varies = spreads > 0
+    if not varies.any() or (widest := spreads[varies].max() / spreads[varies].min()) <= ratio:
+        return torch.ones_like(spreads)
+    power = 1 - torch.tensor(ratio).log() / widest.log()
+    return torch.where(varies, (spreads / spreads[varies].median()) ** power, 1.0)
+
+
+def bounded(cloud: Tensor) -> Tensor:
+    """Enough rows to estimate moments from."""
+    return sample_rows(cloud, min(_MOST_ROWS, max(2000, _MOST_VALUES // cloud.shape[1])), derived_generator("moments"))
+
+
+class Symmetric(NamedTuple):
+    """The matrix that is ``core`` on the span of orthonormal ``axes`` (d, r), and ``rest`` times the identity off it.
+
+    With no axes it is ``core`` itself.
+    """
+
+    core: Tensor
+    rest: Tensor
+    axes: Tensor | None
+
+    def power(self, exponent: float, least: float = 1e-30) -> "Symmetric":
+        values, vectors = torch.linalg.eigh(self.core)
+        core = (vectors * values.clamp_min(least) ** exponent) @ vectors.T
+        return Symmetric(core, self.rest.clamp_min(least) ** exponent, self.axes)
+
+    def around(self, inner: "Symmetric") -> "Symmetric":
+        return Symmetric(self.core @ inner.core @ self.core, self.rest**2 * inner.rest, self.axes)
+
+    def times(self, factor: float) -> "Symmetric":
+        return Symmetric(self.core * factor, self.rest * factor, self.axes)
+
+    def mean_eigenvalue(self) -> float:
+        dim = len(self.core if self.axes is None else self.axes)
+        return (self.core.trace() + self.rest * (dim - len(self.core))).item() / dim
+
+    def whitening(self, exponent: float) -> "Symmetric":
+        """This covariance to the power ``-exponent``, scaled so that its cloud gets a mean variance of 1."""
+        matrix = self.power(-exponent, _LEAST_WHITENED_VARIANCE * self.mean_eigenvalue())
+        return matrix.times(matrix.around(self).mean_eigenvalue() ** -0.5)
+
+    def map_to(self, other: "Symmetric") -> "Symmetric":
+        """The optimal linear map between Gaussians of these covariances."""
+        return self.power(-0.5).around(self.power(0.5).around(other).power(0.5))
+
+
+class SymmetricMap(nn.Module):
+    """Multiplies rows by a ``Symmetric`` that is kept in buffers. It starts as the identity."""
+
+    core: Tensor
+    rest: Tensor
+    axes: Tensor | None
+
+    def __init__(self, dim: int) -> None:
+        super().__init__()
+        dense = dim <= _MOST_DENSE
+        self.register_buffer("core", torch.eye(dim if dense else _RANK))
+        self.register_buffer("rest", torch.ones(()))
+        self.register_buffer("axes", None if dense else torch.eye(dim, _RANK))
+
+    def assign(self, matrix: Symmetric) -> None:
+        for buffer, value in zip((self.core, self.rest, self.axes), matrix, strict=True):
+            if buffer is not None and value is not None:
+                buffer.copy_(value.to(buffer.dtype))
+
+    def forward(self, rows: Tensor) -> Tensor:
+        if self.axes is None:
+            return rows @ self.core
+        inside = rows @ self.axes
+        return rows * self.rest + (inside @ self.core - inside * self.rest) @ self.axes.T
+
+
+class Moments(NamedTuple):
+    """Clouds' means, in their own units, and their covariances after division by ``units``. All are float64."""
+
+    units: Tensor
+    means: list[Tensor]
+    covariances: list[Symmetric]
+    varies: Tensor
+
+
+def fit_moments(*clouds: Tensor) -> Moments:
+    """The last cloud is the target.
+
+    Its mean variance becomes 1, and ``varies`` marks its columns that are not constant.
+    """
+    rows = [host_double(bounded(cloud)) for cloud in clouds]
+    units, means = column_units(*rows), [cloud.mean(0) for cloud in rows]
+    varies = (rows[-1] != rows[-1][0]).any(0)
+    units *= ((rows[-1] - means[-1]) / units).square().mean().sqrt().item() or 1.0
+    rows = [(cloud - mean) / units for cloud, mean in zip(rows, means, strict=True)]
+    axes = _leading_axes(torch.cat(rows)) if len(units) > _MOST_DENSE else None
+    target = _covariance(rows[-1], axes, None)
+    return Moments(units, means, [*(_covariance(cloud, axes, target) for cloud in rows[:-1]), target], varies)
+
+
+def _leading_axes(centred: Tensor) -> Tensor:
+    axes = torch.randn(_RANK, centred.shape[1], generator=derived_generator("axes"), dtype=torch.float32)
+    rows = centred.float() / len(centred) ** 0.5
+    for _ in range(3):
+        axes = orthonormalise(axes @ rows.T @ rows + 1e-4 * axes)
+    return orthonormalise(axes.double()).T
+
+
+def _covariance(centred: Tensor, axes: Tensor | None, target: Symmetric | None) -> Symmetric:
+    """Correlations are shrunk towards 0, by the rule of Chen et al.
+
+    (2010), so that few rows give no empty direction.
+    """
+    count, dim = centred.shape
+    inside = centred if axes is None else centred @ axes
+    core = inside.T @ inside / max(1, count - 1)
+    variances = core.diagonal().clone()
+    spreads = variances[variances > 0].sqrt()
+    size, square = len(spreads), (core[variances > 0][:, variances > 0] / spreads / spreads[:, None]).square().sum()
+    share = (square + size**2) / ((count + 1) * (square - size)).clamp_min(1e-12)
+    core = core * (1 - min(1.0, max(_LEAST_SHRINKAGE, share.item())))
+    if target is not None:
+        # A column that is nearly always the same may be far from that in a new row, which the map must not blow up.
+        ties = (inside == inside.median(0).values).double().mean(0)
+        variances += _LEAST_SHRINKAGE * ties * target.core.diagonal()
+    core.diagonal().copy_(variances.clamp_min(1e-10))
+    whole = centred.square().sum() / max(1, count - 1)
+    rest = ((whole - variances.sum()).clamp_min(0) + _LEAST_SHRINKAGE * whole) / max(1, dim - len(core))
+    return Symmetric(core, rest.clamp_min(1e-10), axes)

@@ -1,0 +1,79 @@
+"""Stored data of format 1, in the form of the present format."""
+
+from collections.abc import MutableMapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+FORMAT = 2
+CHECKPOINT_KEY = "sw_lightning"
+
+SETTINGS_OF_FORMAT_1 = {"flow": {"raw_units": True}, "sweep": {"raw_units": True}}
+"""By recipe, the values of later flags that give a format-1 config the meaning that it had."""
+
+
+def check_format(what: str, version: int) -> None:
+    if version > FORMAT:
+        raise ValueError(f"{what} has format {version}, and this version reads up to {FORMAT}; upgrade sw-lightning")
+
+
+def migrated_extra_state(saved: dict[str, Any]) -> Tensor:
+    """The loss and the slicers kept dicts in the ``state_dict``, where they now keep one tensor."""
+    if "train" in saved:
+        return torch.tensor([saved["train"], saved["eval"]])
+    adam = saved.get("adam", {})
+    parts = [adam[name].cpu().double().flatten() for name in ("step", "layer", "mean", "square") if adam]
+    return torch.cat([torch.tensor([saved["calls"]], dtype=torch.float64), *parts])
+
+
+def migrate_checkpoint(checkpoint: MutableMapping[str, Any]) -> None:
+    """Format 1 kept the state of all step-size control in one flat dict."""
+    saved = checkpoint[CHECKPOINT_KEY]
+    check_format("the checkpoint", saved["format"])
+    if saved["format"] == FORMAT:
+        return
+    old = saved["progress"]
+
+    def taken(*names: str) -> dict[str, Any]:
+        return {name: old[name] for name in names if old.get(name) is not None}
+
+    controller = {
+        "rates": taken("base_lr", "effective_lr"),
+        "rule": taken("slice_curvature", "network_curvature"),
+        "schedule": taken("converged", "best", "stalled", "cooling", "reheats", "hot_below"),
+        "guard": saved["guard"] | taken("start"),
+    }
+    progress = taken("batches", "spread", "converged")
+    checkpoint[CHECKPOINT_KEY] = {
+        **{name: saved[name] for name in ("module", "own_objects", "seed")},
+        **{"format": FORMAT, "controller": controller, "progress": progress},
+    }
+    if saved["module"] == "DatasetFlow" and checkpoint.get("hyper_parameters", {}).get("lr") == "auto":
+        # The rate was folded into the velocity, and now multiplies it.
+        rate = (old["effective_lr"] or 1.0) / saved["guard"]["rate_share"]
+        for optimizer in checkpoint.get("optimizer_states", []):
+            for state in optimizer["state"].values():
+                if state.get("momentum_buffer") is not None:
+                    state["momentum_buffer"] = state["momentum_buffer"] / rate
+
+
+def migrated_callback_state(saved: dict[str, Any], p: float, root: bool) -> dict[str, Any]:
+    """Format 1 of ``ESSFCallback`` had one estimate, and did not keep its p and root.
+
+    So it is measured again at once.
+    """
+    check_format("the callback's state", saved["format"])
+    if saved["format"] == FORMAT:
+        return saved
+    estimate = {name: saved[name] for name in ("effective_dim", "ambient_dim", "scaling")}
+    estimate |= {"p": p, "root": root, "source": "the checkpoint", "due_at": 0, "count": saved["estimates"]}
+    estimates = {} if saved["scaling"] is None else {"": estimate}
+    return {
+        "batches": saved["batches"],
+        "look_at": 0,
+        "applied": None,
+        "has_terms": False,
+        "estimates": estimates,
+        "lanes": [],
+    }

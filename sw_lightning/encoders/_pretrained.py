@@ -1,0 +1,92 @@
+"""Pretrained models, through transformers and diffusers. No remote code is run, and no pickled weights are read."""
+
+import json
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from sw_lightning._paths import first_line, from_extra
+from sw_lightning.encoders._base import Encoder
+
+_AUTOENCODER_SIDE = 64
+_SAFELY = {"use_safetensors": True}
+
+
+def pretrained_encoder(name: str, image_size: int | None = None, device: str = "cpu") -> Encoder:
+    """A model by its Hugging Face name or its local folder.
+
+    A diffusers autoencoder gives its latent's mean, and decodes. Any transformers vision model gives its pooled
+    features.
+
+    Args:
+        name: Such as "facebook/dinov2-small" or "stabilityai/sd-vae-ft-mse".
+        image_size: The pictures' side. None is the model's own, or 64 for an autoencoder.
+        device: Where the model runs.
+
+    Raises:
+        ValueError: With the fix, if the ``pretrained`` extra or the model cannot be had.
+    """
+    hub = from_extra("huggingface_hub", "pretrained", f"the encoder {name}")
+    folder = Path(name).expanduser()
+    try:
+        config = folder / "config.json" if folder.is_dir() else Path(hub.hf_hub_download(name, "config.json"))
+        settings = json.loads(config.read_text(encoding="utf-8"))
+        kind = _Autoencoder if "_class_name" in settings else _Features
+        encoder = kind(str(folder) if folder.is_dir() else name, settings, image_size, device)
+    except Exception as error:  # these libraries raise a dozen kinds for a model that is missing or unsuitable
+        if isinstance(error.__cause__, ImportError):
+            raise
+        raise ValueError(
+            f"cannot load the encoder {name} ({first_line(error)}); give pca, or the name or folder of a vision model "
+            "with safetensors weights and no code of its own, and check the network"
+        ) from error
+    # A download's folder is named for its revision.
+    files = sorted((path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in folder.glob("*"))
+    encoder.identity = f"{config.absolute().parent} {files} {encoder.shape}"
+    return encoder
+
+
+class _Features(Encoder):
+    def __init__(self, name: str, settings: dict[str, object], side: int | None, device: str) -> None:
+        library = from_extra("transformers", "pretrained", f"the encoder {name}")
+        processor = library.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+        model = library.AutoModel.from_pretrained(name, trust_remote_code=False, **_SAFELY)
+        self._model, self._device = getattr(model, "vision_model", model).float().eval().to(device), device
+        sizes = dict(getattr(processor, "crop_size", None) or processor.size)
+        side = side or sizes.get("height") or sizes["shortest_edge"]
+        self.shape = (3, side, side)
+        self._mean, self._spread = (
+            torch.tensor(one).view(-1, 1, 1) for one in (processor.image_mean, processor.image_std)
+        )
+        self.encode(torch.zeros(1, *self.shape))
+
+    @torch.no_grad()
+    def encode(self, images: Tensor) -> Tensor:
+        output = self._model(pixel_values=((images - self._mean) / self._spread).to(self._device))
+        pooled = getattr(output, "pooler_output", None)
+        return (output.last_hidden_state[:, 0] if pooled is None else pooled).flatten(1).cpu()
+
+
+class _Autoencoder(Encoder):
+    decodes = True
+
+    def __init__(self, name: str, settings: dict[str, object], side: int | None, device: str) -> None:
+        library = from_extra("diffusers", "pretrained", f"the encoder {name}")
+        if settings["_class_name"] != "AutoencoderKL":
+            raise ValueError(f"it is a {settings['_class_name']}, where an AutoencoderKL is needed")
+        self._model = library.AutoencoderKL.from_pretrained(name, low_cpu_mem_usage=False, **_SAFELY).eval().to(device)
+        side, self._device = side or _AUTOENCODER_SIDE, device
+        shrink = 2 ** (len(self._model.config.block_out_channels) - 1)
+        if side % shrink:
+            raise ValueError(f"--image-size {side} is not a multiple of {shrink}")
+        self.shape, self._latent_shape = (3, side, side), (self._model.config.latent_channels, *[side // shrink] * 2)
+
+    @torch.no_grad()
+    def encode(self, images: Tensor) -> Tensor:
+        return self._model.encode(2 * images.to(self._device) - 1).latent_dist.mean.flatten(1).cpu()
+
+    @torch.no_grad()
+    def decode(self, latents: Tensor) -> Tensor:
+        parts = latents.reshape(len(latents), *self._latent_shape).to(self._device).split(16)
+        return torch.cat([self._model.decode(part).sample.cpu() for part in parts]).add_(1).div_(2).clamp_(0, 1)

@@ -1,0 +1,154 @@
+"""Photographs as people have them, read into 8-bit sRGB."""
+
+import io
+import logging
+import warnings
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+
+from sw_lightning._paths import FileName, naming
+
+MAX_PIXELS = 120 * 10**6
+"""The largest picture that is read."""
+
+# TIFF's tags.
+_BITS, _PHOTOMETRIC, _MAX_VALUE, _SAMPLE_FORMAT, _NO_DATA = 258, 262, 281, 339, 42113
+_WHITE_IS_ZERO = 0
+# Resampled floats overshoot a little. A picture is taken to reach at least this share of its white.
+_OVERSHOOT, _LEAST_FILLED = 0.1, 1 / 8
+_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".mpo", ".pgm", ".ppm")
+_log = logging.getLogger("sw_lightning")
+
+
+class Photo(NamedTuple):
+    """Upright uint8 pixels of shape (H, W, 3), and their opacity of shape (H, W), or None if the file has none."""
+
+    rgb: np.ndarray
+    alpha: np.ndarray | None = None
+
+    def image(self) -> Image.Image:
+        """As a Pillow image, RGB or RGBA."""
+        image = Image.fromarray(self.rgb)
+        if self.alpha is not None:
+            image.putalpha(Image.fromarray(self.alpha))
+        return image
+
+    def on_white(self) -> Image.Image:
+        """As an RGB Pillow image, with white behind what is transparent."""
+        image = self.image()
+        if self.alpha is None:
+            return image
+        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
+
+
+def read_photo(name: FileName) -> Photo:
+    """Read a picture, with its EXIF rotation and colour profile applied. Of several frames, the first.
+
+    Raises:
+        ValueError: With one line that names the file, if it is no picture, is damaged or is past ``MAX_PIXELS``.
+    """
+    path = Path(name).expanduser()
+    too_large = f"it is past the limit of {MAX_PIXELS // 10**6} megapixels; scale it down"
+    with naming(path), warnings.catch_warnings():
+        warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # our own limit is a little higher
+        try:
+            # Given a path, Pillow maps an uncompressed TIFF with its sides already swapped, which scrambles it.
+            with path.open("rb") as file, Image.open(file) as image:
+                if image.width * image.height > MAX_PIXELS:
+                    raise ValueError(f"at {image.width} by {image.height} {too_large}")
+                ImageOps.exif_transpose(image, in_place=True)
+                return _deep_grey(image) if image.mode.startswith(("I", "F")) else _colour(image, path)
+        except Image.DecompressionBombError as error:
+            raise ValueError(too_large) from error
+        except (UnidentifiedImageError, SyntaxError) as error:
+            if path.suffix.lower() in (".tif", ".tiff"):
+                raise ValueError(
+                    "it is damaged, or is a TIFF of a kind that cannot be read, such as colour in floats or many bands; "
+                    "save it as 8- or 16-bit grey or RGB"
+                ) from error
+            raise ValueError("it is not a picture, or is damaged; use PNG, JPEG, WebP or TIFF") from error
+
+
+def _deep_grey(image: Image.Image) -> Photo:
+    """Pillow's own conversion clips such values at 255. Missing pixels become transparent."""
+    values, tags = np.asarray(image), getattr(image, "tag_v2", {})
+    unsigned = tags.get(_SAMPLE_FORMAT, (1,))[0] == 1
+    values = values.view(np.uint32) if tags and unsigned and values.dtype == np.int32 else values
+    present = np.isfinite(values)
+    for key in (image.info.get("transparency"), str(tags.get(_NO_DATA, "")).strip("\0 ") or None):
+        present &= key is None or values != np.float64(key).astype(values.dtype if image.mode == "F" else float)
+    if not present.any():
+        raise ValueError("all of its pixels are missing")
+    white = _white(values[present], image.mode, tags.get(_BITS, (16,))[0], unsigned, tags.get(_MAX_VALUE))
+    grey = (np.where(present, values, 0) * np.float32(255 / white)).round().clip(0, 255).astype(np.uint8)
+    grey = 255 - grey if tags.get(_PHOTOMETRIC) == _WHITE_IS_ZERO else grey
+    opaque = present.all() and "transparency" not in image.info
+    return Photo(np.repeat(grey[..., None], 3, axis=2), None if opaque else present * np.uint8(255))
+
+
+def _white(values: np.ndarray, mode: str, bits: int, unsigned: bool, stated: tuple[int, ...] | None) -> float:
+    """Floats and 32-bit integers have no white of their own, so one is taken only where a usual range plainly fits."""
+    low, high = float(values.min()), float(values.max())
+    if mode != "F" and bits <= 16:
+        ranges = [(0.0, float(stated[0] if stated and stated[0] >= high else 2 ** (bits - (not unsigned)) - 1))]
+    elif mode == "F":
+        ranges = [(0.0, 1.0), (_LEAST_FILLED * 255, 255.0)]
+    else:
+        ranges = [(0.0, 255.0), (_LEAST_FILLED * 65535, 65535.0), *[(_LEAST_FILLED * 2**32, 2.0**32 - 1)] * unsigned]
+    slack = _OVERSHOOT if mode == "F" else 0.0
+    for least, white in ranges:
+        if low >= -slack * white and least <= max(high, 0) <= (1 + slack) * white:
+            return white
+    raise ValueError(
+        f"its values run from {low:g} to {high:g}, so its black and white are unknown; scale them to 0 to 1, and save "
+        "missing pixels as NaN"
+    )
+
+
+def _colour(image: Image.Image, path: Path) -> Photo:
+    profile, alpha = image.info.get("icc_profile"), None
+    if image.has_transparency_data:
+        image = image.convert("RGBA")
+        alpha = np.array(image.getchannel("A"))
+    if getattr(image, "tag_v2", {}).get(_SAMPLE_FORMAT, (1,))[0] == 2:
+        raise ValueError("its values are signed bytes, so its black and white are unknown; save it as unsigned")
+    if image.mode not in ("RGB", "CMYK", "L"):
+        image = image.convert("RGB")
+    if profile:
+        try:
+            given = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+            if "srgb" not in ImageCms.getProfileDescription(given).lower():
+                image = (
+                    ImageCms.profileToProfile(image, given, ImageCms.createProfile("sRGB"), outputMode="RGB") or image
+                )
+        except (ImageCms.PyCMSError, OSError):
+            _log.warning(f"{path}: its colour profile cannot be applied, so its values are read as sRGB.")
+    return Photo(np.array(image.convert("RGB")), alpha)
+
+
+def picture_files(folder: FileName) -> list[Path]:
+    """The pictures in a folder and all below it, sorted, as paths relative to it. Hidden files are left out.
+
+    Raises:
+        ValueError: If there is none.
+    """
+    folder = Path(folder).expanduser()
+    if not folder.is_dir():
+        raise FileNotFoundError(f"the folder {folder} does not exist; check the path")
+    found = [
+        path.relative_to(folder)
+        for entry in sorted(folder.iterdir())
+        for path in (sorted(entry.rglob("*")) if entry.is_dir() else [entry])
+        if is_picture(path)
+    ]
+    if not (files := [path for path in found if not any(part.startswith((".", "__MACOSX")) for part in path.parts)]):
+        raise ValueError(f"{folder} holds no pictures; put them in it, or in one subfolder for each class")
+    return files
+
+
+def is_picture(path: Path) -> bool:
+    """Whether the file's name ends as a picture's does."""
+    return path.suffix.lower() in _SUFFIXES

@@ -1,0 +1,211 @@
+"""The one reader of users' points, and the matching of several files' columns."""
+
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from sw_lightning._paths import FileName, naming, split_key
+from sw_lightning.files._anndata import read_anndata
+from sw_lightning.files._arrays import choose_points, read_arrays, to_points
+from sw_lightning.files._columns import ColumnChoice, assign_roles, folded, listed, place_of, places_of, shortened
+from sw_lightning.files._labels import plain_labels, tidy_labels
+from sw_lightning.files._tables import is_table, open_table
+
+Points = FileName | Tensor | np.ndarray
+"""A file, or an array that is already in memory."""
+
+_LABEL_ARRAYS = ("labels", "label", "y", "targets", "target", "classes", "class", "category")
+_log = logging.getLogger("sw_lightning")
+
+
+class Rows(NamedTuple):
+    """What was read from a file.
+
+    Attributes:
+        points: Finite float32, with one row for each point. Images keep their shape.
+        columns: The features' names, or None if they have none.
+        labels: One for each row, if they were asked for.
+        key: The name of the array that held the points, if the file has named arrays.
+    """
+
+    points: Tensor
+    columns: list[str] | None = None
+    labels: np.ndarray | None = None
+    key: str | None = None
+
+
+def read_points(
+    name: FileName,
+    *,
+    flatten: bool = True,
+    columns: Sequence[str | int] | None = None,
+    ignore: Sequence[str | int] | None = None,
+    label: str | int | None = None,
+    encoding: str | None = None,
+    header: bool | None = None,
+) -> Tensor:
+    """Read a cloud as float32 of shape (points, features). Values are never rescaled.
+
+    Args:
+        name: A .npy, .npz, .pt, .safetensors, .h5ad, Parquet or text file. ``file.npz:key`` picks one of several
+            arrays.
+        flatten: False keeps the shape of images.
+
+    The other arguments are as for ``ColumnChoice``.
+
+    Raises:
+        ValueError: With one line that names the file and the cause.
+    """
+    points = read_rows(name, ColumnChoice(columns, ignore, label, encoding, header)).points
+    return points.flatten(1) if flatten else points
+
+
+def read_rows(
+    given: Points, choice: ColumnChoice | None = None, *, labelled: bool = False, role: str = "the array"
+) -> Rows:
+    """``read_points`` with the columns' names and, if ``labelled``, the labels. ``role`` names an array in errors."""
+    choice = choice or ColumnChoice()
+    if not isinstance(given, str | os.PathLike):
+        try:
+            array = given.detach().cpu().float().numpy() if isinstance(given, Tensor) else np.asarray(given)
+            names = getattr(given, "columns", None)  # a DataFrame's
+            return _chosen(Rows(to_points(array), None if names is None else list(map(str, names))), choice)
+        except ValueError as error:
+            raise ValueError(f"cannot use {role}: {error}") from error
+    path, key = split_key(given)
+    with naming(path):
+        rows = _read_table(path, choice, labelled) if is_table(path) else _read_binary(path, key, choice, labelled)
+        labels = None if rows.labels is None else plain_labels(tidy_labels(rows.labels, len(rows.points)))
+    return rows._replace(labels=labels)
+
+
+def _read_table(path: Path, choice: ColumnChoice, labelled: bool) -> Rows:
+    table = open_table(path, choice.encoding, choice.header)
+    features, label, left_out = assign_roles(table, choice, labelled)
+    parts, labels = [], list[str]()
+    for chunk in table.chunks():
+        parts.append(to_points(table.values(chunk, features)).numpy())
+        labels += table.texts(chunk.columns[label]) if labelled and label is not None else []
+    others = f"; left out: {shortened(list(map(table.title, left_out)))}" if left_out else ""
+    labels_from = "" if label is None else f"; the labels are in {table.title(label)}"
+    message = f"{path}: using the columns {shortened(list(map(table.title, features)))}{labels_from}{others}."
+    _log.log(logging.WARNING if left_out and choice == ColumnChoice() else logging.INFO, message)
+    by_number = (
+        choice.columns is not None
+        and not set(listed(choice.columns)) & set(table.names)
+        and all(map(str.isdecimal, listed(choice.columns)))
+    )
+    names = None if by_number else meaningful([table.names[place] for place in features])
+    return Rows(to_points(np.concatenate(parts)), names, np.array(labels, str) if labelled else None)
+
+
+def _read_binary(path: Path, key: str | None, choice: ColumnChoice, labelled: bool) -> Rows:
+    label = None if choice.label is None else str(choice.label)
+    if path.suffix.lower() == ".h5ad":
+        if labelled and label is None:
+            raise ValueError("its labels are not known; name a column of obs with --label")
+        array, names, labels = read_anndata(path, key, label if labelled else None)
+        return _chosen(Rows(to_points(array), names, labels), choice)
+    arrays, labels = read_arrays(path), None
+    if labelled:
+        name = next((name for name in ((label or "").lower(), *_LABEL_ARRAYS) if name in arrays), None)
+        if name is None:
+            found = f" among {', '.join(arrays)}" if len(arrays) > 1 else ""
+            raise ValueError(f"it has no array named 'labels'{found}; save the labels under that name, or give --label")
+        labels = arrays.pop(name)
+    key = choose_points(arrays, key, path)
+    return _chosen(Rows(to_points(arrays[key]), None, labels, key), choice)
+
+
+def _chosen(rows: Rows, choice: ColumnChoice) -> Rows:
+    """Names choose nothing among unnamed columns: such a file is taken to hold just the features."""
+    wanted = [*listed(choice.columns), *listed(choice.ignore)]
+    if not wanted or (rows.columns is None and not all(map(str.isdecimal, wanted))):
+        return rows._replace(columns=meaningful(rows.columns))
+    names = rows.columns or [""] * rows.points[0].numel()
+    places = places_of("--columns", choice.columns, names) if choice.columns else range(len(names))
+    kept = [place for place in places if place not in places_of("--ignore", choice.ignore, names)]
+    return rows._replace(points=rows.points.flatten(1)[:, kept], columns=meaningful([names[place] for place in kept]))
+
+
+def meaningful(names: Sequence[str] | None) -> list[str] | None:
+    """None for no names, and for the numbering that pandas and R give to columns that have none."""
+    if names is None or not all(names):
+        return None
+    numberings = ([f"{prefix}{place + first}" for place in range(len(names))] for prefix, first in (("", 0), ("V", 1)))
+    return None if list(names) in numberings else list(names)
+
+
+def read_matched(given: Sequence[Points], choice: ColumnChoice | None = None, *, labelled: bool = False) -> list[Rows]:
+    """Read several clouds, with all columns in the first one's order: by name, or by position where there are no names.
+
+    A column in ``choice.ignore`` need be in only one of the files.
+
+    Raises:
+        ValueError: If the names or the numbers of columns differ.
+    """
+    choice, roles = choice or ColumnChoice(), _roles(given)
+    choices = _choice_for_each(given, choice)
+    first, *others = (
+        read_rows(one, own, labelled=labelled, role=role) for one, own, role in zip(given, choices, roles, strict=True)
+    )
+    named = next(
+        ((rows, role) for rows, role in zip((first, *others), roles, strict=True) if rows.columns), (first, roles[0])
+    )
+    return [aligned(rows, role, *named) for rows, role in zip((first, *others), roles, strict=True)]
+
+
+def _roles(given: Sequence[Points]) -> list[str]:
+    plain = {1: ["the target"], 2: ["the source", "the target"]}.get(len(given)) or [
+        f"set {i + 1}" for i in range(len(given))
+    ]
+    return [str(one) if isinstance(one, str | os.PathLike) else role for one, role in zip(given, plain, strict=True)]
+
+
+def _choice_for_each(given: Sequence[Points], choice: ColumnChoice) -> list[ColumnChoice]:
+    tables = {}
+    for index, one in enumerate(given if choice.ignore else []):
+        if isinstance(one, str | os.PathLike) and is_table(path := split_key(one)[0]):
+            with naming(path):
+                tables[index] = open_table(path, choice.encoding, choice.header).names
+    wanted = listed(choice.ignore, [name for names in tables.values() for name in names])
+    somewhere = [name for name in wanted if any(place_of(name, names) is not None for names in tables.values())]
+    return [
+        replace(
+            choice,
+            ignore=[name for name in wanted if name not in somewhere or place_of(name, tables[index]) is not None],
+        )
+        if index in tables
+        else choice
+        for index in range(len(given))
+    ]
+
+
+def aligned(rows: Rows, role: str, like: Rows, like_role: str) -> Rows:
+    """``rows`` with its columns in the order of ``like``. The roles name the two in errors."""
+    if rows.columns and like.columns and rows.columns != like.columns:
+        own, wanted = ([folded(name) for name in side] for side in (rows.columns, like.columns))
+        if len(set(own)) < len(own):
+            own, wanted = rows.columns, like.columns
+        if sorted(own) != sorted(wanted) or len(set(own)) < len(own):
+            sides = ((like.columns, wanted, own, like_role), (rows.columns, own, wanted, role))
+            only = [
+                (shortened([n for n, key in zip(names, keys, strict=True) if key not in other]), who)
+                for names, keys, other, who in sides
+            ]
+            detail = ", and ".join(f"only {who} has {names}" for names, who in only if names) or "names are repeated"
+            raise ValueError(f"the columns do not match: {detail}. Rename them, or choose with --columns or --ignore")
+        places = {name: place for place, name in enumerate(own)}
+        return rows._replace(points=rows.points[:, [places[name] for name in wanted]], columns=like.columns)
+    if rows.points.shape[1:].numel() != like.points.shape[1:].numel():
+        raise ValueError(
+            f"{like_role} has {like.points[0].numel()} features and {role} has {rows.points[0].numel()}; "
+            "both need the same number of features"
+        )
+    return rows._replace(columns=like.columns)

@@ -1,0 +1,143 @@
+"""Mapping the rows of one file into another, in bounded memory."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from sw_lightning._paths import FileName, naming, split_key
+from sw_lightning.files._arrays import choose_points, read_arrays
+from sw_lightning.files._columns import ColumnChoice, assign_roles, place_of, shortened
+from sw_lightning.files._points import Rows, aligned, meaningful, read_rows
+from sw_lightning.files._tables import Table, is_table, open_table
+from sw_lightning.files._writers import check_output, table_suffix, write_array, write_table
+
+_CHUNK_VALUES = 2**21
+_log = logging.getLogger("sw_lightning")
+
+RowMap = Callable[[np.ndarray], np.ndarray]
+"""From rows (n, d) to as many new ones. A table's come as float64."""
+
+
+def write_rows(
+    path: FileName, chunks: Iterable[np.ndarray], columns: Sequence[str] | None = None, *, raw_text: bool = False
+) -> int:
+    """Write chunks of rows (n, d) as one .npy file or table, and return their number. A failure leaves no file."""
+    check_output(path := Path(path))
+    if path.suffix.lower() == ".npy":
+        return write_array(path, chunks)
+    rest = iter(chunks)
+    first = next(rest)
+    names = columns or [f"x{place + 1}" for place in range(first[0].size)]
+    return write_table(
+        path, names, (list(chunk.reshape(len(chunk), -1).T) for part in ([first], rest) for chunk in part), raw_text
+    )
+
+
+def map_file(
+    source: FileName,
+    output: FileName,
+    function: RowMap,
+    dim: int,
+    columns: Sequence[str] | None = None,
+    choice: ColumnChoice | None = None,
+    *,
+    raw_text: bool = False,
+    on_start: Callable[[int | None], object] | None = None,
+) -> int:
+    """Write ``function`` of each row of ``source`` to ``output``, in order, and return the number of rows.
+
+    Tables and .npy files are streamed, and have no size limit. A table keeps its other columns, unless the output is
+    .npy.
+
+    Args:
+        source: Any file that ``read_points`` takes.
+        output: A .npy, .csv, .tsv or .parquet file. A failure leaves none.
+        function: Gets the features of some rows, in the order of ``columns``.
+        dim: The number of features.
+        columns: Their names. They are found by name in a file that has names, and else by position.
+        choice: For a table whose features are not found by name.
+        raw_text: Leave text as it is, even where a spreadsheet would run it as a formula.
+        on_start: Told the number of rows, if that is known in advance.
+    """
+    (path, key), choice = split_key(source), choice or ColumnChoice()
+    check_output(output := Path(output))
+    if not is_table(path):
+        array, names = _array(path, key, source, dim, columns, choice)
+        if on_start is not None:
+            on_start(len(array))
+        return write_rows(output, _mapped_array(path, array, function), names, raw_text=raw_text)
+    with naming(path):
+        table = open_table(path, choice.encoding, choice.header, limited=False)
+        places = _feature_places(table, dim, columns, choice)
+    _log.info(f"{path}: using the columns {shortened(list(map(table.title, places)))}.")
+    chunks = _mapped_table(table, places, function)
+    if output.suffix.lower() == ".npy":
+        return write_array(output, (np.stack([chunk[place] for place in places], axis=1) for chunk in chunks))
+    # A file of the same kind keeps its dialect, so that it opens where the input did.
+    alike = table_suffix(output) == table_suffix(path) and table.separator not in (None, " ")
+    return write_table(
+        output, table.names, chunks, raw_text, table.separator if alike else None, alike and table.decimal_commas
+    )
+
+
+def _array(
+    path: Path, key: str | None, source: FileName, dim: int, columns: Sequence[str] | None, choice: ColumnChoice
+) -> tuple[np.ndarray, list[str] | None]:
+    like = Rows(torch.empty(0, dim), None if columns is None else list(columns))
+    if path.suffix.lower() != ".npy" or choice.columns or choice.ignore:
+        return aligned(read_rows(source, choice), str(path), like, "the model").points.numpy(), like.columns
+    with naming(path):
+        arrays = read_arrays(path, mapped=True)
+        array = arrays[choose_points(arrays, key, path)]
+        if array.dtype.kind not in "biuf" or array.ndim == 0 or not array.size or array[0].size != dim:
+            raise ValueError(
+                f"it holds {array.dtype} values of shape {array.shape}, where rows of {dim} numbers are needed"
+            )
+    return array, like.columns
+
+
+def _mapped_array(path: Path, array: np.ndarray, function: RowMap) -> Iterator[np.ndarray]:
+    step = max(1, _CHUNK_VALUES // array[0].size)
+    for start in range(0, len(array), step):
+        part = array[start : start + step]
+        rows = np.array(part, np.result_type(part.dtype, np.float32).newbyteorder("=")).reshape(len(part), -1)
+        if not (finite := np.isfinite(rows).all(1)).all():
+            raise ValueError(
+                f"row {start + finite.argmin()} of {path} (counted from 0) is not finite; remove or fill it"
+            )
+        yield function(rows).reshape(part.shape)
+
+
+def _feature_places(table: Table, dim: int, columns: Sequence[str] | None, choice: ColumnChoice) -> list[int]:
+    named = table.has_header and meaningful([name for name in table.names if name]) is not None
+    if columns and named and choice.columns is None:
+        found = {name: place_of(name, table.names, by_number=False) for name in columns}
+        if missing := [name for name, place in found.items() if place is None]:
+            raise ValueError(
+                f"it lacks the model's columns {shortened(missing)}, and has {shortened(table.names)}; rename them, or "
+                "give its own in the model's order with --columns"
+            )
+        return [place for place in found.values() if place is not None]
+    places = assign_roles(table, choice, False).features
+    if len(places) != dim:
+        raise ValueError(
+            f"it has the {len(places)} features {shortened(list(map(table.title, places)))}, and the model takes {dim}; "
+            "choose with --columns or --ignore"
+        )
+    return places
+
+
+def _mapped_table(table: Table, places: Sequence[int], function: RowMap) -> Iterator[list[Any]]:
+    chunks = table.chunks()
+    while True:
+        with naming(table.path):
+            if (chunk := next(chunks, None)) is None:
+                return
+            values = table.values(chunk, places)
+        for place, column in zip(places, function(values).T, strict=True):
+            chunk.columns[place] = np.ascontiguousarray(column)
+        yield chunk.columns

@@ -1,0 +1,73 @@
+"""The classifier two-sample test (Lopez-Paz and Oquab, 2017)."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sw_lightning._checks import Array, as_points, check_clouds
+from sw_lightning._gaussians import column_units
+from sw_lightning._numerics import host_double, principal_scores
+from sw_lightning._random import derived_generator
+
+_LEAST_ROWS, _MOST_ROWS = 30, 1500
+_COMPONENTS, _FOLDS = 64, 3
+_NORMAL_95 = 1.96
+
+
+class Accuracy(NamedTuple):
+    """The result of ``c2st``.
+
+    Attributes:
+        value: The share of rows that were assigned to the right cloud. 0.5 means that the clouds cannot be told apart.
+        low: The lower end of its 95% interval (Wilson's).
+        high: The upper end.
+        rows: The number of rows of each cloud that were used.
+    """
+
+    value: float
+    low: float
+    high: float
+    rows: int
+
+    def __str__(self) -> str:
+        return f"{self.value:.1%} ({self.low:.1%} to {self.high:.1%})"
+
+
+def c2st(x: Array, y: Array, seed: int = 0) -> Accuracy | None:
+    """How often a classifier tells a row of ``x`` (n, d) from one of ``y`` (m, d), on rows that it did not train on.
+
+    Boosted trees see equally many rows of each cloud, at most 1,500, in three folds. Their features are the 64 leading
+    principal components of both clouds, those components' standardised norm, and the norm of the rest. More rows make a
+    better classifier, so compare accuracies only at equal sizes.
+
+    Returns:
+        None if either cloud has under 30 rows, where the accuracy is not measurable.
+
+    Raises:
+        ValueError: If the clouds are empty, not finite, or differ in d.
+    """
+    from sklearn.ensemble import HistGradientBoostingClassifier  # slow to import
+    from sklearn.model_selection import StratifiedKFold, cross_val_predict
+
+    clouds = [as_points("x", x).cpu(), as_points("y", y).cpu()]
+    check_clouds(clouds[0], clouds[1])
+    if (rows := min(*map(len, clouds), _MOST_ROWS)) < _LEAST_ROWS:
+        return None
+    generator = derived_generator("c2st", seed)
+    pooled = torch.cat([host_double(one[torch.randperm(len(one), generator=generator)[:rows]]) for one in clouds])
+    truth = np.arange(2 * rows) >= rows
+    trees = HistGradientBoostingClassifier(
+        max_iter=60, max_bins=63, min_samples_leaf=min(20, rows // 6), random_state=0
+    )
+    folds = StratifiedKFold(_FOLDS, shuffle=True, random_state=seed % 2**32)
+    value = float((cross_val_predict(trees, _features(pooled).numpy(), truth, cv=folds) == truth).mean())
+    pull = _NORMAL_95**2 / (2 * rows)
+    centre, reach = (value + pull / 2) / (1 + pull), (pull * value * (1 - value) + pull**2 / 4) ** 0.5 / (1 + pull)
+    return Accuracy(value, centre - reach, centre + reach, rows)
+
+
+def _features(pooled: Tensor) -> Tensor:
+    scores, radii, _ = principal_scores(pooled / column_units(pooled), _COMPONENTS)
+    return torch.cat([scores, radii], dim=1)

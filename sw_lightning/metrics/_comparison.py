@@ -1,0 +1,189 @@
+"""Are two unlabelled sets the same? If not, by how much do they differ, and where?"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sw_lightning._checks import check_count
+from sw_lightning._gaussians import column_units
+from sw_lightning._numerics import host_double, principal_scores, unit
+from sw_lightning._random import derived_generator, derived_seed, sample_rows
+from sw_lightning.files import Points, read_matched
+from sw_lightning.loss import sliced_wasserstein
+from sw_lightning.metrics._classifier import Accuracy, c2st
+from sw_lightning.metrics._permutations import divisions, p_values, slice_statistics
+
+_MOST_ROWS, _MOST_MEMBERSHIPS = 50_000, 2 * 10**9
+_TESTED_SLICES, _TESTED_AXES, _AXIS_ROWS, _FLOOR_DIVISIONS = 64, 32, 2000, 5
+_COLUMN_RATIO, _ENDS = 4.0, 8
+
+
+class ColumnDifference(NamedTuple):
+    """How one column differs.
+
+    Attributes:
+        name: Its name, or its number counted from 1.
+        score: Its test statistic, as a multiple of the mean over all divisions of the pooled rows.
+        p_value: The chance that any column would score as high, were the sets the same.
+        shift: The second set's mean less the first's, in pooled standard deviations.
+    """
+
+    name: str
+    score: float
+    p_value: float
+    shift: float
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The result of ``compare``.
+
+    Attributes:
+        sw2: SW_2 (rooted) between the sets.
+        floor: The mean SW_2 between random divisions of the pooled rows, at the same two sizes.
+        p_value: The chance of so large a difference, were both drawn from one law. It is at least 1 / (permutations +
+            1).
+        columns: Every column, the most different first.
+        direction: The linear slice that tells the sets apart best, a unit vector (d,) in the scaled columns.
+        x_ends: The rows of ``x`` that lie furthest towards its own end of that slice.
+        y_ends: The same for ``y``.
+        rescaled: Whether columns were rescaled, so that ``sw2`` and ``floor`` are not in the data's own units.
+    """
+
+    sw2: float
+    floor: float
+    p_value: float
+    columns: Sequence[ColumnDifference] = field(repr=False)
+    direction: Tensor = field(repr=False)
+    x_ends: Tensor = field(repr=False)
+    y_ends: Tensor = field(repr=False)
+    rescaled: bool = field(repr=False)
+    _clouds: tuple[Tensor, Tensor, int] = field(repr=False)
+
+    @property
+    def excess(self) -> float:
+        """``sw2 - floor``, which unlike ``sw2`` is near 0 for equal laws at any sizes. It may be negative."""
+        return self.sw2 - self.floor
+
+    @cached_property
+    def classifier(self) -> Accuracy | None:
+        """``c2st`` of the sets, with its interval. It is computed on first use."""
+        return c2st(*self._clouds)
+
+    @property
+    def accuracy(self) -> float | None:
+        """That classifier's balanced accuracy: 0.5 if it cannot tell the sets apart, and None with under 30 rows."""
+        return None if self.classifier is None else self.classifier.value
+
+
+def compare(
+    x: Points,
+    y: Points,
+    *,
+    permutations: int = 999,
+    num_slices: int = 500,
+    raw_units: bool = False,
+    seed: int = 0,
+    names: Sequence[str] | None = None,
+) -> Comparison:
+    """Test whether two sets of rows come from one law, and measure how far apart they are.
+
+    The test looks along random slices, principal axes, the distance from the centre, and every column. Each of those
+    families gives its largest and its mean statistic, and the least of their p-values is calibrated on the same
+    permutations. So the test is exact, for independent rows.
+
+    Args:
+        x: Shape (n, d), images, a DataFrame or a file. At most 50,000 random rows of each set are used.
+        y: The same, with m rows. Named columns are matched by name.
+        permutations: The number of random divisions of the pooled rows.
+        num_slices: L, for ``sw2`` and ``floor``.
+        raw_units: Measure in the data's own units. Otherwise columns whose spreads differ over fourfold are rescaled to
+            that ratio, so that all count. Images are never rescaled.
+        seed: Chooses the slices and the divisions.
+        names: The columns' names, if the sets do not bring them.
+
+    Raises:
+        ValueError: If a set is empty or not finite, or their columns do not match.
+    """
+    check_count("permutations", permutations)
+    check_count("num_slices", num_slices)
+    sets = read_matched([x, y])
+    kept = [sample_rows(torch.arange(len(one.points)), _MOST_ROWS, derived_generator(seed, "rows")) for one in sets]
+    pooled, n = torch.cat([one.points.flatten(1)[rows] for one, rows in zip(sets, kept, strict=True)]), len(kept[0])
+    if len(pooled) * permutations > _MOST_MEMBERSHIPS:
+        raise ValueError(
+            f"permutations={permutations:,} is past the limit of {_MOST_MEMBERSHIPS // len(pooled):,} for these sizes"
+        )
+    units = torch.ones(1) if raw_units or sets[0].points.ndim > 2 else column_units(pooled, ratio=_COLUMN_RATIO).float()
+    pooled = (pooled - pooled.mean(0)) / units
+    members = divisions(n, len(pooled) - n, permutations + 1, np.random.default_rng(derived_seed(seed, "divisions")))
+    slices = unit(torch.randn(num_slices, pooled.shape[1], generator=derived_generator(seed, "slices")))
+    masks = torch.from_numpy(members[:, : 1 + _FLOOR_DIVISIONS].T.astype(bool))
+    sw2, *floors = (
+        sliced_wasserstein(pooled[mask], pooled[~mask], directions=slices, root=True).item() for mask in masks
+    )
+
+    axes, radii = _axes_and_radii(pooled, seed)
+    directions = torch.cat([slices[:_TESTED_SLICES], axes])
+    families = [*(directions @ pooled.T).split([len(directions) - len(axes), len(axes)]), radii, pooled.T]
+    scores = [_standardised(slice_statistics(family.contiguous(), members)) for family in families]
+    least = p_values(np.array([summary for one in scores for summary in (one.max(0), one.mean(0))])).min(0)
+
+    direction = directions[np.concatenate(scores[:2])[:, 0].argmax()]
+    along = pooled @ direction
+    along = along if along[:n].mean() >= along[n:].mean() else -along
+    ends = [
+        rows[side.argsort(descending=True)[:_ENDS]] for rows, side in zip(kept, (along[:n], -along[n:]), strict=True)
+    ]
+    columns = _column_differences(pooled, n, scores[-1], names or sets[0].columns)
+    rescaled, clouds = bool((units != 1).any()), (pooled[:n], pooled[n:], seed)
+    return Comparison(
+        sw2,
+        float(np.mean(floors)),
+        float((least <= least[0]).mean()),
+        columns,
+        direction,
+        ends[0],
+        ends[1],
+        rescaled,
+        clouds,
+    )
+
+
+def _axes_and_radii(pooled: Tensor, seed: int) -> tuple[Tensor, Tensor]:
+    """Neither depends on which set a row is in, or the permutations would not be fair."""
+    axes = principal_scores(
+        host_double(sample_rows(pooled, _AXIS_ROWS, derived_generator(seed, "axes"))), _TESTED_AXES
+    )[2].float()
+    scores = pooled @ axes
+    standard = (scores / scores.std(0, correction=0).clamp_min(1e-30)).norm(dim=1)
+    rest = [(pooled - scores @ axes.T).norm(dim=1)] if axes.shape[1] < pooled.shape[1] else []
+    return axes.T, torch.stack([standard, pooled.norm(dim=1), *rest])
+
+
+def _standardised(statistics: np.ndarray) -> np.ndarray:
+    """By the mean over the divisions, which is nearly free of noise, as the spread would not be."""
+    return statistics / np.maximum(statistics.mean(1, keepdims=True), 1e-30)
+
+
+def _column_differences(
+    pooled: Tensor, n: int, scores: np.ndarray, names: Sequence[str] | None
+) -> list[ColumnDifference]:
+    if names is not None and len(names) != len(scores):
+        raise ValueError(f"names has {len(names)} entries, and the sets have {len(scores)} columns")
+    shifts = ((pooled[n:].mean(0) - pooled[:n].mean(0)) / pooled.std(0, correction=0).clamp_min(1e-30)).tolist()
+    largest = scores.max(0)
+    return [
+        ColumnDifference(
+            names[place] if names else str(place + 1),
+            float(scores[place, 0]),
+            float((largest >= scores[place, 0]).mean()),
+            shifts[place],
+        )
+        for place in np.argsort(-scores[:, 0], kind="stable").tolist()
+    ]

@@ -1,0 +1,79 @@
+"""The default networks. Each starts at zero, so that it leaves the map that it is added to as it is."""
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import silu
+
+from sw_lightning._checks import check_count
+
+
+def paper_network(widths: Sequence[int]) -> nn.Sequential:
+    return _perceptron(widths, lambda width: [nn.BatchNorm1d(width), nn.LeakyReLU(0.2)])
+
+
+def smooth_network(widths: Sequence[int]) -> nn.Sequential:
+    """Nothing in it depends on the other rows of a batch, so any number of devices trains it alike."""
+    return _perceptron(widths, lambda width: [nn.LayerNorm(width), nn.SiLU()])
+
+
+def unnormalised_network(widths: Sequence[int]) -> nn.Sequential:
+    """Layer norm lets SGD keep a high rate. Adam does better without it."""
+    return _perceptron(widths, lambda width: [nn.SiLU()])
+
+
+def _perceptron(widths: Sequence[int], activation: Callable[[int], list[nn.Module]]) -> nn.Sequential:
+    for width in widths:
+        check_count("each width of the network", width)
+    layers: list[nn.Module] = []
+    for before, after in pairwise(widths[:-1]):
+        layers += [nn.Linear(before, after), *activation(after)]
+    last = nn.Linear(widths[-2], widths[-1])
+    nn.init.zeros_(last.weight)
+    nn.init.zeros_(last.bias)
+    return nn.Sequential(*layers, last)
+
+
+class Potential(nn.Module):
+    """The gradient of a scalar network, as an optimal map is. Each layer also sees squared linear features of the rows.
+
+    The gradient is written out, which is quicker to train than a double backward pass, and can be exported.
+    """
+
+    def __init__(self, widths: Sequence[int]) -> None:
+        super().__init__()
+        dim, *hidden, _ = widths
+        if not hidden:
+            raise ValueError("preset='optimal' needs at least one hidden width")
+        for width in hidden:
+            check_count("each width of the network", width)
+        self.layers = nn.ModuleList(nn.Linear(before, after) for before, after in pairwise([dim, *hidden]))
+        self.squares = nn.ModuleList(nn.Linear(dim, width) for width in hidden)
+        self.readout = nn.Parameter(torch.zeros(hidden[-1]))
+        self._gain = dim**0.5
+
+    def value(self, rows: Tensor) -> Tensor:
+        return self._activations(rows)[0] @ (self._gain * self.readout)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return self.value_and_gradient(rows)[1]
+
+    def value_and_gradient(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        (hidden, passed), pulled = self._activations(rows), self._gain * self.readout
+        value, gradient = hidden @ pulled, torch.zeros_like(rows)
+        for layer, square, (inputs, root) in reversed(list(zip(self.layers, self.squares, passed, strict=True))):
+            gate = inputs.sigmoid()
+            pulled = pulled * gate * (1 + inputs * (1 - gate))
+            gradient = torch.addmm(gradient, pulled * root, square.weight, alpha=2)
+            pulled = pulled @ layer.weight
+        return value, gradient + pulled
+
+    def _activations(self, rows: Tensor) -> tuple[Tensor, list[tuple[Tensor, Tensor]]]:
+        hidden, passed = rows, []
+        for layer, square in zip(self.layers, self.squares, strict=True):
+            root = square(rows)
+            passed.append((torch.addcmul(layer(hidden), root, root), root))
+            hidden = silu(passed[-1][0])
+        return hidden, passed

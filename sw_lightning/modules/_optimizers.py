@@ -1,0 +1,69 @@
+"""Who decides a module's rate: the module, or the user's optimiser or scheduler."""
+
+import inspect
+from collections.abc import Callable, Iterable
+from functools import partial
+
+from lightning.pytorch import Trainer
+from torch import Tensor
+from torch.optim import SGD, Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+# As in lightning.pytorch.cli, which is slow to import.
+OptimizerCallable = Callable[[Iterable], Optimizer]
+LRSchedulerCallable = Callable[[Optimizer], LRScheduler | ReduceLROnPlateau]
+
+UNIT_RATE = 1.0
+"""What an optimiser holds while its rate is automatic, so that a scheduler's values are shares of that rate."""
+
+
+def users_optimizer(make: OptimizerCallable, parameters: list[Tensor], lr: float | str) -> tuple[Optimizer, bool]:
+    """Build it, and say whether its rate is left to be automatic. Only SGD that was given no rate is."""
+    kind = make.func if isinstance(make, partial) else make
+    if isinstance(kind, type) and "lr" not in getattr(make, "keywords", {}):
+        if not isinstance(lr, str) or issubclass(kind, SGD):
+            return partial(make, lr=UNIT_RATE if isinstance(lr, str) else lr)(parameters), isinstance(lr, str)
+        return make(parameters), False
+    optimizer = make(parameters)
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(
+            f"optimizer= returned {optimizer!r}; give a callable such as partial(torch.optim.Adam, lr=1e-3)"
+        )
+    own = optimizer.param_groups[0]["lr"]
+    if not isinstance(lr, str) and own != lr:
+        raise ValueError(
+            f"lr={lr} contradicts the rate {own} of your {type(optimizer).__name__}; give only one of them"
+        )
+    return optimizer, False
+
+
+def check_factory(name: str, make: object, example: str) -> None:
+    if make is not None and not callable(make):
+        raise TypeError(f"{name} must be a callable that builds one, such as {example}; got {type(make).__name__}")
+
+
+def scheduler_config(make: LRSchedulerCallable, optimizer: Optimizer, has_metrics: bool) -> dict[str, object]:
+    scheduler = make(optimizer)
+    if not isinstance(scheduler, ReduceLROnPlateau):
+        return {"scheduler": scheduler, "interval": "step"} if has_metrics else {"scheduler": scheduler}
+    if not (has_metrics and hasattr(scheduler, "monitor")):
+        raise ValueError(
+            "ReduceLROnPlateau needs a logged value to watch. For a network, use lightning.pytorch.cli's, with "
+            "monitor=; a flow lowers its automatic rate on a plateau by itself"
+        )
+    return {"scheduler": scheduler, "monitor": scheduler.monitor}
+
+
+def scheduler_sets_rate(optimizer: Optimizer) -> bool:
+    """Schedulers such as OneCycleLR replace the optimiser's starting rate with one that the user gave them."""
+    return optimizer.param_groups[0].get("initial_lr", UNIT_RATE) != UNIT_RATE
+
+
+def is_searching(trainer: Trainer) -> bool:
+    """Whether Lightning's rate finder is at work, which goes past divergence on purpose."""
+    modules = [inspect.getmodule(config.scheduler) for config in trainer.lr_scheduler_configs]
+    return any(module is not None and module.__name__.endswith("tuner.lr_finder") for module in modules)
+
+
+def momentum_of(optimizer: Optimizer) -> float:
+    return optimizer.param_groups[0].get("momentum", 0.0)

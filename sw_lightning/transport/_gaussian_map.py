@@ -1,0 +1,39 @@
+"""The closed-form map between Gaussians, as a baseline."""
+
+import torch
+from torch import Tensor
+
+from sw_lightning._checks import Array, as_points, check_clouds
+from sw_lightning._gaussians import SymmetricMap, fit_moments
+from sw_lightning._numerics import host_double
+
+
+class GaussianMap:
+    """The optimal map between Gaussians with two clouds' moments: ``T(x) = m' + A (x - m)``.
+
+    ``A = S^(-1/2) (S^(1/2) S' S^(1/2))^(1/2) S^(-1/2)``. Correlations are shrunk by at least 1%, and by more where rows
+    are few. If one column's spread is over 30 times another's, the map is optimal in units that bring that ratio down
+    to 30. Past 1,024 columns, covariances are kept along 512 principal axes and as one variance for the rest.
+
+    Args:
+        source: Shape (n, d).
+        target: Shape (m, d).
+
+    Raises:
+        ValueError: If the clouds are empty, not finite, or differ in d.
+    """
+
+    def __init__(self, source: Array, target: Array) -> None:
+        source, target = as_points("source", source).cpu(), as_points("target", target).cpu()
+        check_clouds(source, target)
+        self._moments = fit_moments(source, target)
+        self._matrix = SymmetricMap(source.shape[1]).double()
+        self._matrix.assign(self._moments.covariances[0].map_to(self._moments.covariances[1]))
+
+    def __call__(self, rows: Array) -> Tensor:
+        """Map rows of shape (n, d). The result has their dtype and device, and no gradient."""
+        rows, (units, (start, end), _, varies) = as_points("rows", rows), self._moments
+        if rows.shape[1] != len(units):
+            raise ValueError(f"the rows have {rows.shape[1]} features, and the map was fitted to {len(units)}")
+        moved = torch.addcmul(end, self._matrix((host_double(rows) - start) / units), units * varies)
+        return moved.to(rows.dtype).to(rows.device)
