@@ -60,7 +60,10 @@ def in_parallel(function: Callable[..., Any], cases: Iterable[tuple[Any, ...]], 
     context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(workers, context, torch.set_num_threads, (1,)) as pool:
         running = {case: pool.submit(function, *case) for case in cases}
-        return {case: future.result() for case, future in running.items()}
+        try:
+            return {case: future.result() for case, future in running.items()}
+        finally:
+            pool.shutdown(cancel_futures=True)
 
 
 def interleaved_ms(contenders: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, float]:

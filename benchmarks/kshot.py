@@ -14,7 +14,7 @@ from sw_lightning import DatasetFlow
 from sw_lightning.datamodules import Labelled, open_labelled
 from sw_lightning.labelled import classify
 
-LENGTHS, UPDATES, VALIDATION_ROWS = (20, 80, 300), 1600, 2000
+LENGTHS, UPDATES, VALIDATION_ROWS = (30, 200), 1600, 2000
 
 
 def run(mnist: Path, fashion: Path, method: str, device: str, k: int, draw: int) -> np.ndarray:

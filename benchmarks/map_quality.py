@@ -7,6 +7,7 @@ import contextlib
 import io
 import json
 import statistics
+import sys
 import tempfile
 from functools import cache
 from itertools import product
@@ -86,7 +87,7 @@ def run(folder: Path, extra: tuple[str, ...], task: str, seed: int) -> dict[str,
             centre, spread = target.mean(0), target.var(0).mean().sqrt()
             flags = [*files(source=source, target=(target := (target - centre) / spread)), "--preset", "optimal"]
         elif kind in ("a2c", "m2f"):
-            flags = ["--data", folder / "face_latents", "--task", kind]
+            flags = ["--data", folder / "face_latents", "--task", kind, "--held-out", HELD_OUT]
         elif kind == "cells":
             flags = [
                 "--source",
@@ -108,7 +109,8 @@ def run(folder: Path, extra: tuple[str, ...], task: str, seed: int) -> dict[str,
         found |= {"seconds": summary["seconds"], "kept_step": summary["kept_step"] or 0}
         if kind == "known":
             inputs, optimal = known_pairs(folder, int(variant), 10_000, 3)
-            assert isinstance(model := load(out / "run"), ResidualTranslator)
+            model = load(out / "run")
+            assert isinstance(model, ResidualTranslator)
             made = {"model": model.predict(inputs), "gaussian_map": GaussianMap(source, target)(inputs)}
             made["mean_shift"] = inputs - source.mean(0)
             errors = {
@@ -125,7 +127,7 @@ def run(folder: Path, extra: tuple[str, ...], task: str, seed: int) -> dict[str,
                 for real in (rows[~held][: int(held.sum())], rows[held])
             ]
             found["copying"] = nearest[0] / nearest[1]
-    print(task, seed, {name: round(value, 2) for name, value in found.items()}, flush=True)
+    print(task, seed, {name: round(value, 2) for name, value in found.items()}, file=sys.stderr, flush=True)
     return found
 
 

@@ -46,7 +46,9 @@ class EitherCallback(_Either, ReturnsResults):
             self.load_state_dict(results)
 
     def __getstate__(self) -> dict[str, Any]:
-        return self._with_origin(vars(self) | dict.fromkeys(self._NOT_COPIED))
+        # Lightning lends each callback the module's logging methods.
+        own = {name: value for name, value in vars(self).items() if name not in ("log", "log_dict")}
+        return self._with_origin(own | dict.fromkeys(self._NOT_COPIED))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

@@ -195,7 +195,8 @@ class ESSFCallback(EitherCallback):
             if self._policy.automatic and pl_module.lr != "auto":
                 raise ValueError(f"ESSFCallback(lr='auto') contradicts the module's lr={pl_module.lr}; give only one")
         elif self.mode == "rate":
-            steps = trainer.estimated_stepping_batches if self._policy.automatic else math.inf
+            steps = trainer.estimated_stepping_batches
+            steps /= len(optimizers) if steps == trainer.max_steps else 1  # that limit counts every optimiser's updates
             scheduled = [config.scheduler.optimizer for config in trainer.lr_scheduler_configs]
             self._lanes = [
                 Lane(
@@ -321,6 +322,7 @@ class ESSFCallback(EitherCallback):
         for lane in self._lanes or []:
             if not lane.is_sgd and lane.optimizer is innermost(optimizer):
                 lane.commit()
+                self._lane_factor(lane)  # for the report alone
                 lane.updates += 1
 
     def on_train_batch_end(
@@ -406,6 +408,8 @@ class ESSFCallback(EitherCallback):
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         for lane in self._lanes or []:
             lane.review(last=True)
+        if self._look_began is not None:
+            self._announce(pl_module, None)
         self._log(trainer)
         self._draw(trainer)
         self._let_go()

@@ -24,6 +24,10 @@ from sw_lightning.rates import (
 
 # A raised rate stays this far below the one at which a linear model would be on the edge of stability.
 _LIMIT_FACTOR = 0.7
+# Sorting softens the loss, so a rate may pass that edge if it decays at the end. The curvature here is never lowered.
+_AUTOMATIC_FACTOR, _WARM_UP, _DECAY = 2.6, 30, 0.4
+# A rate within this factor of the limit may have been tuned to the gradient's noise, so the run ends on it.
+_MAYBE_TUNED = 12
 
 
 def is_sgd(optimizer: Optimizer) -> bool:
@@ -63,9 +67,9 @@ class Lane:
         self.found, self.pending = Findings(), Findings()
         self.updates, self.updates_at_look, self.gave_up = 0, 0, False
         self.loss: Tensor | None = None
-        self._top_rate, self._own_rate = 0.0, self._unit_rate()
+        self._top_rate, self._first_curvature, self._own_rate = 0.0, 0.0, self._unit_rate()
         self._guard, self._raised = DivergenceGuard(), False
-        self._rule = CurvatureRate(momentum=self._setting("momentum"))
+        self._rule = CurvatureRate(_AUTOMATIC_FACTOR, momentum=self._setting("momentum"))
         self.controller = RateController(guard=self._guard if policy.automatic else None)
         if self.is_sgd:
             self.controller.attach(optimizer, self._observe, self._own_rate)
@@ -101,7 +105,10 @@ class Lane:
         found.has_others |= pending.has_others
         found.kinds, found.problem = pending.kinds or found.kinds, pending.problem or found.problem
         if pending.curvature is not None:
-            found.curvature, found.loss = pending.curvature, pending.loss
+            # It is never taken as lower than at first: a high rate flattens a network, and would then rise for ever.
+            to_squared = abs(pending.loss or 1.0) ** (2 / pending.degree - 1)
+            self._first_curvature = self._first_curvature or pending.curvature * to_squared
+            found.curvature, found.loss = max(pending.curvature, self._first_curvature / to_squared), pending.loss
             found.degree, found.spread = pending.degree, pending.spread
 
     def _observe(self) -> Observation:
@@ -110,7 +117,7 @@ class Lane:
         self.controller.multiplier = 1.0
         if self._policy.automatic and found.curvature is not None:
             if self.controller.rule is None:
-                self.controller.use(self._rule, WarmUpDecay(decay=0.0 if self._is_scheduled else 0.5))
+                self.controller.use(self._rule, WarmUpDecay(_WARM_UP, 0.0 if self._is_scheduled else _DECAY))
             self._rule.state.network_curvature = self._curvature_now(rising_only=False)
         elif factor is not None and not self._policy.automatic:
             self.controller.multiplier = self._allowed(factor)
@@ -132,7 +139,8 @@ class Lane:
             return 1.0
         curvature = self._curvature_now(rising_only=True) + self._setting("weight_decay")
         limit = _LIMIT_FACTOR * (1 - self._setting("momentum")) / curvature / self._top_rate
-        return min(factor, max(1.0, limit))
+        fading = WarmUpDecay(warm_up=0).share(Observation(self.updates, self._total_steps)) ** 2
+        return 1 + (min(factor, max(1.0, limit)) - 1) * (fading if limit < _MAYBE_TUNED else 1.0)
 
     def _curvature_now(self, rising_only: bool) -> float:
         """A loss of degree q is a multiple of ``(SW^2)^(q / 2)``, so its curvature follows its value."""
@@ -177,10 +185,11 @@ class Lane:
     def state_dict(self) -> dict[str, Any]:
         return {
             "found": asdict(self.found),
-            "own": [self.updates, self.gave_up, self._top_rate],
+            "own": [self.updates, self.gave_up, self._top_rate, self._first_curvature],
             "guard": vars(self._guard.state) | {"window": list(self._guard.state.window)},
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.found, (self.updates, self.gave_up, self._top_rate) = Findings(**state["found"]), state["own"]
+        self.found = Findings(**state["found"])
+        self.updates, self.gave_up, self._top_rate, self._first_curvature = state["own"]
         vars(self._guard.state).update(state["guard"])

@@ -122,7 +122,8 @@ def _identified(
     x, y = (one.product.rows[1 - side]() for one, side in zip(sorts, sides, strict=True))
     sizes = [one.rows.shape[-1] for one in sorts]
     if sorts[0].product is sorts[1].product and sum(sizes) == x.shape[-2]:
-        x, y = x.split(sizes[::-1] if _comes_later(*sorts) else sizes, dim=-2)[:: -1 if _comes_later(*sorts) else 1]
+        order = -1 if _comes_later(*sorts) else 1
+        x, y = _parts(x, sizes[::order])[::order]
     x, y = (_as_clouds(rows, size) for rows, size in zip((x, y), sizes, strict=True))
     if (convention := known.get(dim) or _convention(sorts, loss)) is None:
         return
@@ -136,6 +137,16 @@ def _identified(
     yield Term(
         record, [one.values for one in sorts if one.values.requires_grad], "the loss's sorted projections", sorts
     )
+
+
+def _parts(joined: Tensor, sizes: list[int]) -> list[Tensor]:
+    """Split two clouds that were concatenated. One that took no gradient before takes none afterwards."""
+    node = joined.grad_fn
+    while node is not None and node.name().startswith(("Permute", "Transpose", "TBackward")):
+        node = node.next_functions[0][0]
+    is_joint = node is not None and node.name().startswith("Cat") and len(node.next_functions) == 2
+    constant = [source is None for source, _ in node.next_functions] if node and is_joint else [False, False]
+    return [part.detach() if fixed else part for part, fixed in zip(joined.split(sizes, -2), constant, strict=True)]
 
 
 def _comes_later(first: Sorted, second: Sorted) -> bool:

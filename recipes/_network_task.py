@@ -39,8 +39,8 @@ _PAPER_WIDTHS = {
     "small": {"translator": [256, 256], "generator": [128, 256, 256]},
     "paper": {"translator": [1024, 1024], "generator": [256, 512, 1024]},
 }
-_BATCH_AND_STEPS = {"small": (256, 1000), "paper": (2048, 10_000), "standard": (512, 2000), "optimal": (256, 5000)}
-_BATCH_AND_STEPS_WITH_FEATURES = (256, 8000)
+_BATCH_AND_STEPS = {"small": (256, 1000), "paper": (2048, 10_000), "standard": (1024, 1500), "optimal": (256, 5000)}
+_BATCH_AND_STEPS_WITH_FEATURES = (256, 7000)
 
 
 def add_network_flags(parser: ArgumentParser) -> None:

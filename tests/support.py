@@ -102,16 +102,19 @@ def served(folder, handler=SimpleHTTPRequestHandler):
 
 def recipe(name, *arguments, out="out"):
     """Run a recipe in this process, and return its summary."""
+    command(name, *arguments, "--out", out, *([] if "--accelerator" in arguments else ["--accelerator", "cpu"]))
+    return json.loads(Path(out, "summary.json").read_text())
+
+
+def command(*arguments):
+    """Run ``sw-lightning`` with these arguments, in this process."""
     from sw_lightning.recipes._command import main
 
-    given, sys.argv = sys.argv, ["sw-lightning", name, *map(str, arguments), "--out", str(out)]
-    if name != "encode" and "--accelerator" not in arguments:
-        sys.argv += ["--accelerator", "cpu"]
+    given, sys.argv = sys.argv, ["sw-lightning", *map(str, arguments)]
     try:
         main()
     finally:
         sys.argv = given
-    return json.loads(Path(out, "summary.json").read_text())
 
 
 def refusal(capsys, name, *arguments, out="out"):
@@ -120,7 +123,7 @@ def refusal(capsys, name, *arguments, out="out"):
 
     capsys.readouterr()
     with pytest.raises(SystemExit) as stop:
-        recipe(name, *arguments, out=out)
+        command(name, *arguments) if name in ("apply", "export") else recipe(name, *arguments, out=out)
     (line,) = (line for line in capsys.readouterr().err.splitlines() if line.startswith("error"))
     assert stop.value.code == 1
     return line

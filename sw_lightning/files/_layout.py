@@ -38,6 +38,7 @@ def find_layout(lines: Sequence[tuple[int, str]], header: bool | None) -> Layout
     if filled[0].lstrip().startswith(("<!", "<html")):
         raise ValueError("it is a web page, probably a failed download's error message; download it again")
     filled = [line for line in filled if not line.startswith("# ")] or filled
+    filled = _joined(filled)
     lower = filled[len(filled) // 2 :][:_JUDGED_LINES]
     separator, width = _separator(lower)
     rows = [row for row in records(lines, separator, width) if not is_blank(row[1])]
@@ -54,6 +55,17 @@ def find_layout(lines: Sequence[tuple[int, str]], header: bool | None) -> Layout
             found, start = (rows[start][1],) * 2, start + 1
     names, split = found or (None, None)
     return Layout(separator, width, names and [name.strip() for name in names], split, rows[start][0])
+
+
+def _joined(lines: Sequence[str]) -> list[str]:
+    """With the lines of a short quoted cell put together again."""
+    joined, index = [], 0
+    while index < len(lines):
+        ends = (end for end in range(index + 1, index + 6) if "".join(lines[index:end]).count('"') % 2 == 0)
+        end = next(ends, index + 1)
+        joined.append("\n".join(lines[index:end]))
+        index = end
+    return joined
 
 
 def _separator(lines: Sequence[str]) -> tuple[str, int]:
@@ -90,6 +102,8 @@ def _header_above(
     found: dict[int, tuple[list[str], list[str]]] = {}
     for index in reversed(range(len(above))):
         number, cells = above[index]
+        if found and lines[number].startswith("#"):
+            break
         names = _as_names(cells, lines[number], separator, width)
         if names is not None:
             named = [names[place].strip() for place in numeric if place or width == 1]

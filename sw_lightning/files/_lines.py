@@ -5,6 +5,7 @@ import csv
 import gzip
 import io
 import lzma
+import math
 import re
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
@@ -57,9 +58,11 @@ def find_encoding(path: Path, given: str | None, limited: bool) -> str:
         data = data.rstrip(bytes(range(128, 256)))  # a character that was cut in two
     if given is not None:
         return given
-    if (best := from_bytes(data, cp_isolation=_ENCODINGS, threshold=1.0, preemptive_behaviour=False).best()) is None:
+    matches = from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
+    if not matches:
         raise ValueError("it is not text in an encoding that can be recognised; name it with --encoding")
-    return best.encoding
+    # Tables hold too few words for the library's ranking to outweigh being valid UTF-8.
+    return "utf_8" if any("utf_8" in match.could_be_from_charset for match in matches) else matches[0].encoding
 
 
 def numbered_lines(path: Path, encoding: str) -> Iterator[tuple[int, str]]:

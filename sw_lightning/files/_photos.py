@@ -3,8 +3,9 @@
 import io
 import logging
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
@@ -16,7 +17,7 @@ MAX_PIXELS = 120 * 10**6
 
 # TIFF's tags.
 _BITS, _PHOTOMETRIC, _MAX_VALUE, _SAMPLE_FORMAT, _NO_DATA = 258, 262, 281, 339, 42113
-_WHITE_IS_ZERO = 0
+_COMPRESSION, _PLANES, _WHITE_IS_ZERO = 259, 284, 0
 # Resampled floats overshoot a little. A picture is taken to reach at least this share of its white.
 _OVERSHOOT, _LEAST_FILLED = 0.1, 1 / 8
 _SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".mpo", ".pgm", ".ppm")
@@ -59,6 +60,7 @@ def read_photo(name: FileName) -> Photo:
             with path.open("rb") as file, Image.open(file) as image:
                 if image.width * image.height > MAX_PIXELS:
                     raise ValueError(f"at {image.width} by {image.height} {too_large}")
+                _check_planes(getattr(image, "tag_v2", {}))
                 ImageOps.exif_transpose(image, in_place=True)
                 return _deep_grey(image) if image.mode.startswith(("I", "F")) else _colour(image, path)
         except Image.DecompressionBombError as error:
@@ -66,10 +68,21 @@ def read_photo(name: FileName) -> Photo:
         except (UnidentifiedImageError, SyntaxError) as error:
             if path.suffix.lower() in (".tif", ".tiff"):
                 raise ValueError(
-                    "it is damaged, or is a TIFF of a kind that cannot be read, such as colour in floats or many bands; "
+                    "it is damaged, or is a TIFF of a kind that cannot be read, such as colour in floats; "
                     "save it as 8- or 16-bit grey or RGB"
                 ) from error
             raise ValueError("it is not a picture, or is damaged; use PNG, JPEG, WebP or TIFF") from error
+
+
+def _check_planes(tags: Mapping[int, Any]) -> None:
+    """Pillow would read each 16-bit value of such a file as two pixels."""
+    if (
+        tags.get(_PLANES) == 2
+        and tags.get(_COMPRESSION, 1) == 1
+        and len(bits := tags.get(_BITS, ())) > 1
+        and bits[0] > 8
+    ):
+        raise ValueError("its 16-bit channels are stored one after another; save it interleaved, or compressed")
 
 
 def _deep_grey(image: Image.Image) -> Photo:

@@ -22,7 +22,7 @@ def kshot_accuracies(
     device: str,
     baselines: bool = True,
 ) -> dict[str, list[float]]:
-    """``classify``'s accuracy on ``test``, from 0 to 1, for each seed: with the flowed rows, and without if ``baselines``.
+    """``classify``'s accuracy on ``test``, from 0 to 1, for each seed: with the flowed rows, and as baselines without.
 
     At equal epochs the shots alone get far fewer updates, so they are also trained for as many as the larger set.
     """
@@ -52,9 +52,9 @@ def classify(train: Labelled, rows: Tensor, updates: int, seed: int = 0, device:
     batches: list[Tensor] = []
     for _ in range(updates):
         batches = batches or list(torch.randperm(len(points), generator=order).to(device).split(_BATCH))
-        rows = batches.pop()
+        batch = batches.pop()
         optimizer.zero_grad()
-        nn.functional.cross_entropy(network(points[rows]), targets[rows]).backward()
+        nn.functional.cross_entropy(network(points[batch]), targets[batch]).backward()
         optimizer.step()
     with torch.no_grad():
         guesses = torch.cat([network(part.to(device)).argmax(1) for part in rows.split(1024)])

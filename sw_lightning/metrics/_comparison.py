@@ -132,7 +132,9 @@ def compare(
     directions = torch.cat([slices[:_TESTED_SLICES], axes])
     families = [*(directions @ pooled.T).split([len(directions) - len(axes), len(axes)]), radii, pooled.T]
     scores = [_standardised(slice_statistics(family.contiguous(), members)) for family in families]
-    least = p_values(np.array([summary for one in scores for summary in (one.max(0), one.mean(0))])).min(0)
+    chances = p_values(np.array([summary for one in scores for summary in (one.max(0), one.mean(0))]))
+    # Each summary gives some division the least p-value that there is. The other summaries break that tie.
+    least = chances.min(0) + chances.mean(0) / (2 * len(members.T))
 
     direction = directions[np.concatenate(scores[:2])[:, 0].argmax()]
     along = pooled @ direction

@@ -69,7 +69,8 @@ class SWModule(StoredModule):
         p: The cost's order.
         root: Use the rooted loss. The automatic rate descends SW_p^2, whatever p and ``root`` are.
         lr: "auto", or a number. A number is a base rate under ``ESSFCallback``, and the raw rate without it.
-        schedule: Warm up for 50 steps and decay over the second half. None does so for "auto" with no scheduler.
+        schedule: Warm up for 50 steps and decay over the second half. None does so for "auto", where a
+            scheduler takes the place of the decay.
         momentum: Nesterov momentum for the module's own SGD, from 0 to below 1.
         optimizer: Builds your optimiser from the parameters, as ``partial(torch.optim.Adam, lr=1e-3)`` does. Its rate
             is obeyed. SGD's class, or a partial of it that names no rate, gets ``lr``.
@@ -184,7 +185,10 @@ class SWModule(StoredModule):
         elif ours and not scheduled and not isinstance(self.lr, str):
             rule = ConstantRate(self.lr)
         shaped = session.is_auto and not scheduled if self._schedule is None else self._schedule
-        self.controller.use(rule, self._automatic_schedule() if shaped and not session.is_searching else None)
+        schedule = self._automatic_schedule() if shaped and not session.is_searching else None
+        if session.is_auto and scheduled and self._schedule is None and self.automatic_optimization:
+            schedule = WarmUpDecay(decay=0)  # a network cannot take the automatic rate without its warm-up
+        self.controller.use(rule, schedule)
         self.controller.attach(optimizer, self._observe, UNIT_RATE if scheduled else None)
 
     def _planned_steps(self) -> float:

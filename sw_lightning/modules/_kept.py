@@ -19,10 +19,14 @@ class KeptWeights(nn.Module):
         self.step: int | None = None
         self.best, self.stalled = math.inf, 0
 
-    def offer(self, network: nn.Module, step: int, score: float, tolerance: float) -> None:
-        """Later weights win a near tie, since they have learned things that the score cannot see."""
+    def offer(self, network: nn.Module, step: int, score: float, tolerance: float, least_gain: float) -> None:
+        """Later weights win a near tie, since they have learned things that the score cannot see.
+
+        The start is left only for a gain of ``least_gain``, as the best of many noisy scores would beat it by chance.
+        """
+        most = self.best * (1 - least_gain if self.step == 0 and least_gain else 1 + tolerance)
         self.stalled = 0 if score < self.best else self.stalled + 1
-        if score <= self.best * (1 + tolerance) and math.isfinite(score):
+        if score <= most and math.isfinite(score):
             self.network.load_state_dict(network.state_dict())
             self.step, self.best = step, min(score, self.best)
 

@@ -18,7 +18,7 @@ from sw_lightning.loss import LossRecord, sliced_wasserstein
 from sw_lightning.modules._base import CloudPair, SWModule
 from sw_lightning.modules._frames import Frame
 from sw_lightning.modules._kept import KeptWeights
-from sw_lightning.modules._networks import smooth_network, unnormalised_network
+from sw_lightning.modules._networks import Potential, smooth_network, unnormalised_network
 from sw_lightning.modules._optimizers import UNIT_RATE
 from sw_lightning.modules._presets import Preset
 from sw_lightning.modules._rows import whole_clouds
@@ -26,6 +26,9 @@ from sw_lightning.rates import ConstantRate, RateRule
 
 _CALIBRATION_ROWS = 2048
 _VALIDATION_SHARE, _VALIDATION_GAP, _VALIDATION_ROWS, _VALIDATION_SLICES = 0.1, 100, 2000, 500
+# The shares by which a later score may be worse than the best, and must be better than the start's. Learned features
+# and potentials improve a map in ways that linear slices do not see.
+_SEEN_GAINS, _UNSEEN_GAINS = (0.02, 0.05), (0.2, 0.0)
 
 
 class Batch(NamedTuple):
@@ -130,8 +133,10 @@ class NetworkModule(SWModule):
 
     def _uses_adam(self) -> bool:
         """Learned features and potentials move under the network's feet, which SGD's measured rate cannot follow."""
-        wanted = self._preset.needs_adam or self.loss.slicer.has_features
-        return self.frame is not None and wanted and self._make_optimizer is None
+        return self.frame is not None and self._learns_beyond_sw() and self._make_optimizer is None
+
+    def _learns_beyond_sw(self) -> bool:
+        return self._preset.network is Potential or self.loss.slicer.has_features
 
     def _own_optimizer(self, parameters: list[Tensor]) -> Optimizer:
         if not self._uses_adam():
@@ -208,7 +213,7 @@ class NetworkModule(SWModule):
             slices = derived_generator("validation")
             score = sliced_wasserstein(x, y, num_slices=_VALIDATION_SLICES, root=True, generator=slices).item()
         score = group.agreed(score, self.device)
-        self.kept.offer(self.network, step, score, self._preset.tolerance)
+        self.kept.offer(self.network, step, score, *_UNSEEN_GAINS if self._learns_beyond_sw() else _SEEN_GAINS)
         self._log_now("val_sw2", torch.tensor(score), step)
         self.trainer.should_stop |= self.kept.stalled >= (self._patience or math.inf)
 

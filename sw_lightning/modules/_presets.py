@@ -18,11 +18,8 @@ class Preset:
     slicer: str = "sw"
     num_slices: int = 50
     momentum: float = 0.0
-    needs_adam: bool = False
     adam_rate: float = 2e-3
     adam_betas: tuple[float, float] = (0.5, 0.99)
-    # The share by which a validation score may be worse than the best, and its weights still be kept.
-    tolerance: float = 0.02
 
     def filling_in(
         self, slicer: object, num_slices: int | None, momentum: float | None, optimizer: object
@@ -45,15 +42,13 @@ TRANSLATOR_PRESETS = {
         name="optimal",
         hidden=(64, 64),
         network=Potential,
-        needs_adam=True,
-        adam_rate=1e-2,
+        adam_rate=7e-3,
         adam_betas=(0.9, 0.99),
-        tolerance=0.25,
     ),
 }
 GENERATOR_PRESETS = {
     None: Preset(None, (256, 512, 1024)),
-    "standard": replace(_STANDARD, slicer="learned", tolerance=0.1),
+    "standard": replace(_STANDARD, slicer="learned"),
 }
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from sw_lightning.modules._frames import PotentialFrame
 from sw_lightning.modules._networks import Potential
 
-_ASCENT_STEPS = 5
+_ASCENT_STEPS, _REACH = 5, 1.25
 _FIRST_STEP, _GROW, _SHRINK = 0.5, 1.2, 0.4
 
 
@@ -27,7 +27,7 @@ def _maximisers(frame: PotentialFrame, network: Potential, source: Tensor, targe
         linear, (value, gradient) = frame.start(rows), network.value_and_gradient(frame.inlet(rows))
         return (linear * rows).sum(1) / 2 + value, linear + frame.outlet(gradient)
 
-    values, images = potential(source)
+    (values, images), reach = potential(source), _REACH * source.norm(dim=1).max()
     best, chosen = (target @ source.T - values).max(1, keepdim=True)
     rows, image, step = source[chosen[:, 0]], images[chosen[:, 0]], torch.full_like(best, _FIRST_STEP)
     for attempt in range(1 + _ASCENT_STEPS):
@@ -35,11 +35,12 @@ def _maximisers(frame: PotentialFrame, network: Potential, source: Tensor, targe
         trial = rows + step * frame.inverse(target - image) if attempt else frame.inverse(target)
         value, trial_image = potential(trial)
         gain = ((trial * target).sum(1) - value)[:, None]
-        better = gain > best
+        # Far from the source's rows the potential is arbitrary, and a maximum there would give a huge gradient.
+        better = (gain > best) & (trial.norm(dim=1, keepdim=True) <= reach)
         rows, image, best = (
             torch.where(better, trial, rows),
             torch.where(better, trial_image, image),
-            best.maximum(gain),
+            gain.where(better, best),
         )
         step = step * torch.where(better, _GROW, _SHRINK).to(step) if attempt else step
     return rows

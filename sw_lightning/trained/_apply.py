@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -97,7 +98,7 @@ def apply(
             saved.columns,
             choice,
             raw_text=raw_text,
-            on_start=bar.reset,
+            on_start=partial(setattr, bar, "total"),
         )
 
 
@@ -141,7 +142,7 @@ def _generate(
         model.sample(min(_SAMPLES_AT_ONCE, count - start), generator).cpu()
         for start in range(0, count, _SAMPLES_AT_ONCE)
     )
-    bar.reset(count)
+    bar.total = count
     if not wants_pictures(output):
         return write_rows(
             output,
@@ -184,6 +185,5 @@ def _translate_pictures(saved: SavedRun, translate: RowMap, path: Path, output: 
 
 def _pictures_in(path: Path, bar: tqdm) -> dict[Path, Path]:
     files = {name: path / name for name in picture_files(path)} if path.is_dir() else {Path(path.name): path}
-    bar.unit = " pictures"
-    bar.reset(len(files))
+    bar.unit, bar.total = " pictures", len(files)
     return files

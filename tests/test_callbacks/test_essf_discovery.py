@@ -46,7 +46,7 @@ def test_samples_are_read_from_any_batch(package, form, messages):
         "images": (rows.view(-1, 3, 4, 4), labels[:, None]),
         "shifted pair": (rows, rows + 100),
     }[form]
-    assert fit(ESSFCallback(), [batch] * 2, import_module(package)) == pytest.approx(2 * 12, rel=0.05)
+    assert fit(ESSFCallback(limit=False), [batch] * 2, import_module(package)) == pytest.approx(2 * 12, rel=0.05)
     assert len({line for line in messages if line.startswith("ESSFCallback: k =")}) == 1
 
 
@@ -54,14 +54,13 @@ def test_an_ambiguous_choice_names_the_argument_that_settles_it():
     rows, two_losses = embedded(256, 4, 48), [SlicedWassersteinLoss(), SlicedWassersteinLoss(root=True)]
     batch = {"noise": torch.randn(256, 7), "real": rows}
     with pytest.raises(ValueError, match="samples="):
-        fit(ESSFCallback(), [batch])
+        fit(ESSFCallback(limit=False), [batch])
     for samples in ("real", lambda batch: batch["real"]):
         assert fit(ESSFCallback(samples=samples), [batch]) == pytest.approx(12, rel=0.05)
-    with pytest.raises(ValueError, match="loss='losses.0'"):
-        fit(ESSFCallback(), [rows], losses=two_losses)
-    assert fit(ESSFCallback(loss="losses.1"), [rows], losses=two_losses) == pytest.approx(12**0.5, rel=0.05)
+    for chosen, factor in ((None, 12**0.5), ("losses.0", 12), ("losses.1", 12**0.5)):
+        assert fit(ESSFCallback(loss=chosen, mode="rate"), [rows], losses=two_losses) == pytest.approx(factor, rel=0.05)
     with pytest.raises(ValueError, match="optimizer=0"):
-        fit(ESSFCallback(), [rows], optimizers=[torch.optim.SGD] * 2)
+        fit(ESSFCallback(limit=False), [rows], optimizers=[torch.optim.SGD] * 2)
 
 
 def test_given_dimensions_order_and_root():
@@ -77,12 +76,13 @@ def test_estimates_are_smoothed_refreshed_on_an_interval_and_skip_nan():
     assert callback.effective_dim == 4 and callback.multiplier == pytest.approx(6)
 
 
-def test_adam_is_left_alone_with_one_warning_and_lbfgs_is_refused():
+def test_adam_is_left_alone_with_one_warning_and_so_is_lbfgs():
     with pytest.warns(UserWarning, match="leaves the rate of Adam alone") as warned:
-        assert fit(ESSFCallback(), [embedded(64, 2, 24)] * 3, optimizers=[torch.optim.Adam]) == pytest.approx(3)
+        assert fit(
+            ESSFCallback(limit=False), [embedded(64, 2, 24)] * 3, optimizers=[torch.optim.Adam]
+        ) == pytest.approx(3)
     assert sum("Adam" in str(warning.message) for warning in warned) == 1
-    with pytest.raises(ValueError, match="LBFGS"):
-        fit(ESSFCallback(), [embedded(64, 2, 24)], optimizers=[torch.optim.LBFGS])
+    assert fit(ESSFCallback(), [embedded(64, 2, 24)], optimizers=[torch.optim.LBFGS]) == pytest.approx(20)
 
 
 def test_slicers_that_aim_at_the_data_do_not_get_d_over_k():
@@ -96,12 +96,25 @@ def test_slicers_that_aim_at_the_data_do_not_get_d_over_k():
 
     rows = embedded(256, 4, 48)
     for slicer, expected in (("sw", 12), ("maxsw", 1), (Stated(), 4), (Aimed(), 1)):
-        assert fit(ESSFCallback(), [rows], losses=[SlicedWassersteinLoss(slicer)]) == pytest.approx(expected, rel=0.1)
+        assert fit(ESSFCallback(limit=False), [rows], losses=[SlicedWassersteinLoss(slicer)]) == pytest.approx(
+            expected, rel=0.1
+        )
 
 
 def test_tensorboard_gets_the_figures_and_the_spectrum():
-    moved = fit(ESSFCallback(), [embedded(256, 4, 48)], logger=TensorBoardLogger("logs", "", ""))
+    moved = fit(ESSFCallback(limit=False), [embedded(256, 4, 48)], logger=TensorBoardLogger("logs", "", ""))
     events = EventAccumulator("logs").Reload()
     logged = [events.Scalars(f"essf/{name}")[-1].value for name in ("k", "factor", "multiplier", "effective_lr")]
     assert logged == pytest.approx([48 / moved, 1 / moved, moved, moved], rel=1e-5)
     assert events.Tags()["images"] == ["essf/spectrum"]
+
+
+@pytest.mark.parametrize("batch", [embedded(64, 2, 24), "words", {"a": torch.randn(4, 3), "b": torch.randn(4, 5)}])
+def test_with_no_term_and_no_argument_nothing_changes(batch, messages):
+    assert fit(callback := ESSFCallback(), [batch] * 2) == 2 and callback.multiplier == 1
+    (said,) = {line for line in messages if "ESSFCallback" in line}
+    assert (
+        "found no SW term" in said
+        and "samples=" in said
+        and ("k = 2" in said or "k = 1.9" in said) == torch.is_tensor(batch)
+    )

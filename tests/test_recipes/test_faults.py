@@ -1,18 +1,22 @@
 """Interruptions, existing runs and several processes."""
 
+import errno
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from support import ROOT, recipe, refusal
 
+from sw_lightning.recipes import _folder, _training
 from sw_lightning.recipes._training import _AtomicCheckpoints
 
 FLAGS = ["--source", "x.npy", "--target", "y.npy", "--hidden", "8", "--batch-size", "32", "--accelerator", "cpu"]
@@ -25,13 +29,14 @@ def files(isolated):
     np.save("y.npy", rng.normal(3, 2, size=(150, 4)))
 
 
-def start(script, *arguments):
+def start(script, *arguments, **variables):
     command = [sys.executable, ROOT / "recipes" / script, *map(str, arguments)]
     return subprocess.Popen(
         command,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
+        env=os.environ | variables,
         start_new_session=True,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
     )
@@ -114,3 +119,140 @@ def test_a_failed_save_leaves_the_last_good_checkpoint():
     with pytest.raises(Exception, match="pickle|local"):
         _AtomicCheckpoints().save_checkpoint({"step": lambda: 2}, "last.ckpt")
     assert torch.load("last.ckpt", weights_only=True) == {"step": 1}
+
+
+def test_a_changed_input_is_not_resumed(capsys):
+    recipe("translate", *FLAGS, "--steps", 3)
+    np.save("y.npy", 5 * np.load("y.npy"))
+    assert "y.npy has changed" in refusal(capsys, "translate", "--resume", "--steps", 6)
+
+
+def test_overwrite_removes_a_runs_files_and_no_others(capsys):
+    recipe("encode", "--dim", 3)
+    mine = [Path("out/classes/mine.npy"), Path("out/tensorboard/notes.txt"), Path("out/curve.png")]
+    for path in mine:
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("mine")
+    assert "no run wrote it" in refusal(capsys, "flow", "--overwrite")
+    recipe("translate", *FLAGS, "--steps", 2, "--overwrite")
+    assert all(path.read_text() == "mine" for path in mine) and list(Path("out/classes").iterdir()) == mine[:1]
+
+
+def test_runs_that_start_at_once_do_not_share_a_folder(capsys):
+    chosen = _folder.next_folder("flow")
+    assert _folder.make_numbered(chosen) != _folder.make_numbered(chosen)
+    Path("out").mkdir()
+    lock = _folder.locked(Path("out"))
+    assert "another run is writing" in refusal(capsys, "flow", "--overwrite")
+    lock.release()
+
+
+def test_a_full_disk_is_one_line_and_the_checkpoint_stays(capsys, monkeypatch):
+    recipe("translate", *FLAGS, "--steps", 3)
+    before = Path("out/checkpoints/last.ckpt").read_bytes()
+
+    def full(path, data):
+        with path.open("wb") as file:
+            file.write(data[:99])
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_bytes", full)
+    assert "the disk is full" in refusal(capsys, "translate", "--resume", "--steps", 6)
+    assert [path.read_bytes() for path in Path("out/checkpoints").iterdir()] == [before]
+
+
+def test_a_killed_rank_is_named():
+    Path("dying.py").write_text(
+        "import os, sw_lightning\n"
+        "class Dying(sw_lightning.Slicer):\n"
+        "    def directions(self, clouds, num_slices):\n"
+        "        if os.environ['LOCAL_RANK'] == '1': os.kill(os.getpid(), 9)\n"
+        "        return clouds.uniform_directions(num_slices)\n"
+    )
+    process = start(
+        "particle_flow.py",
+        "--slicer",
+        "dying:Dying",
+        "--devices",
+        2,
+        "--accelerator",
+        "cpu",
+        SLURM_NTASKS="1",
+        SLURM_JOB_NAME="job",
+        SLURM_PROCID="0",
+    )
+    output = process.communicate(timeout=120)[0]
+    assert "rank 1 was killed" in output or "[rank: 1] Child process" in output, output
+
+
+def test_ranks_can_be_stopped_where_there_is_no_sigkill(monkeypatch):
+    sent = []
+    monkeypatch.delattr(signal, "SIGKILL")
+    _training._kill_other_ranks(SimpleNamespace(strategy=SimpleNamespace(launcher=SimpleNamespace(kill=sent.append))))
+    assert sent == [signal.SIGTERM]
+
+
+@pytest.fixture
+def slurm(monkeypatch):
+    variables = {"NTASKS": 1, "JOB_ID": 77, "JOB_NAME": "job", "PROCID": 0, "LOCALID": 0, "NODEID": 0, "NNODES": 1}
+    for name, value in variables.items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+    handler = signal.getsignal(signal.SIGUSR1)
+    yield
+    signal.signal(signal.SIGUSR1, handler)
+
+
+def test_a_requeued_job_resumes_and_no_other_run_loads_its_checkpoint(slurm, monkeypatch, capsys):
+    from sw_lightning.recipes.ffhq_translate import main
+
+    Path("scontrol").write_text('#!/bin/sh\necho "$@" > requeued\n')
+    Path("scontrol").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{Path.cwd()}{os.pathsep}{os.environ['PATH']}")
+    flags, save = [*FLAGS, "--steps", "20", "--eval-every", "10"], _training._LastCheckpoint.on_train_epoch_end
+
+    def preempted(*arguments):
+        save(*arguments)
+        signal.raise_signal(signal.SIGUSR1)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(_training._LastCheckpoint, "on_train_epoch_end", preempted)
+        main(flags)
+    assert Path("requeued").read_text() == "requeue 77\n" and not list(Path().rglob("hpc_ckpt*"))
+    Path("hpc_ckpt_1.ckpt").write_text("another run's")
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    main(flags)
+    assert "Resuming from step 10" in capsys.readouterr().out
+    monkeypatch.setenv("SLURM_JOB_ID", "78")
+    main(flags)
+    assert "Resuming" not in capsys.readouterr().out and Path("runs/translate/2/summary.json").exists()
+
+
+def test_a_size_that_slurm_does_not_have_is_refused(slurm, monkeypatch, capsys):
+    monkeypatch.setenv("SLURM_NTASKS", "4")
+    assert "--ntasks-per-node=4, and give --devices 4" in refusal(capsys, "flow")
+
+
+def test_torchrun_on_two_nodes_needs_no_flags():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    launcher = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nnodes=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={port}",
+    ]
+    script = [ROOT / "recipes/ffhq_translate.py", *FLAGS, "--steps", "10"]
+    nodes = [
+        subprocess.Popen(
+            [*launcher, f"--node-rank={node}", *script], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        )
+        for node in (0, 1)
+    ]
+    outputs = [node.communicate(timeout=200)[0] for node in nodes]
+    assert [node.returncode for node in nodes] == [0, 0] and "Finished" not in outputs[1], outputs
+    (summary,) = Path().rglob("summary.json")
+    assert json.loads(summary.read_text())["settings"]["num_nodes"] == 2

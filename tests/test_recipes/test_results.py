@@ -4,6 +4,7 @@ import csv
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from PIL import Image
@@ -22,19 +23,29 @@ def gap_closed(summary):
 
 
 def test_the_demo_says_what_it_is(capsys, messages):
-    summary = recipe("translate", "--steps", 20, "--hidden", 16)
+    summary = recipe("translate", "--steps", 10, "--hidden", 16, "--held-out", 0.02)
     assert summary["demo_data"] and "not FFHQ" in summary["data"] and "not FFHQ" in capsys.readouterr().out
     assert {"settings", "effective_dim", "lr", "w2", "w2_start", "w2_floor", "sw2_floor"} < set(summary)
     tags = EventAccumulator("out/tensorboard").Reload().Tags()
-    assert {"loss", "w2", "w2_start", "sw2_floor", "bures", "essf/k", "essf/effective_lr"} < set(tags["scalars"])
+    assert {
+        "loss",
+        "w2",
+        "w2_start",
+        "sw2_floor",
+        "bures",
+        "essf/k",
+        "essf/effective_lr",
+        "c2st",
+        "c2st_gaussian_map",
+        "worst_column",
+        "displacement",
+    } < set(tags["scalars"])
     assert {"samples/clouds", "essf/spectrum"} == set(tags["images"])
 
 
 def test_faces_close_nine_tenths_of_the_gap(real_data):
-    assert (
-        gap_closed(recipe("translate", "--data", real_data / "face_latents", "--task", "a2c", "--eval-every", 1000))
-        > 0.9
-    )
+    summary = recipe("translate", "--data", real_data / "face_latents", "--task", "a2c", "--steps", 30)
+    assert gap_closed(summary) > 0.9 and summary["c2st"] < summary["baselines"]["mean_shift"]["c2st"] - 0.05
 
 
 def test_images_to_latents_to_translated_and_generated_images():
@@ -49,7 +60,8 @@ def test_images_to_latents_to_translated_and_generated_images():
     assert np.array_equal(saved.predict(data.source.held_out), translated)
     assert np.asarray(Image.open("out/images.png")).std() > 30
 
-    assert gap_closed(recipe("generate", "--data", "codes", "--samples", 7, *flags, out="made")) > 0.8
+    made = recipe("generate", "--data", "codes", "--samples", 7, *flags, out="made")
+    assert made["sw2"] < 2 * made["sw2_floor"] and 0.5 < made["baselines"]["gaussian_mixture"]["c2st"] < 0.9
     saved = SWGenerator.load_from_checkpoint("made/checkpoints/last.ckpt", "cpu", weights_only=True)
     assert np.array_equal(saved.sample(7, torch.Generator().manual_seed(0)), np.load("made/samples.npy"))
     assert Path("made/images.png").exists()
@@ -108,7 +120,8 @@ def test_colour_transfer_takes_the_targets_colours_and_keeps_alpha():
     result = np.asarray(Image.open("out/result.png"))
     assert np.array_equal(result[..., 3], source[..., 3])
     assert result[..., :3].mean((0, 1)) == pytest.approx(target.mean((0, 1)), abs=3)
-    recipe("color", "--resume", "--strength", 0)
+    unchanged = recipe("color", "--resume", "--strength", 0)
+    assert unchanged["w2"] == pytest.approx(unchanged["w2_start"]) and unchanged["flow_w2"] < 0.1 * unchanged["w2"]
     assert np.array_equal(Image.open("out/result.png"), source)
 
 
@@ -121,7 +134,9 @@ def test_distances_keep_names_as_text():
     assert summary["distances"][0][2] == 0 < 10 * summary["errors"][0][1] < summary["distances"][1][0]
     with Path("out/distances.csv").open() as file:
         assert next(csv.reader(file)) == ["", "'=1+1.npz", *names[1:]]
-    assert recipe("distance", out="default")["sets"][0] == "digits"
+    assert summary["p_values"][0][1] == 0.01 and summary["p_values"][0][2] == 1 and Path("out/excess.png").exists()
+    assert summary["excess"][0][1] == pytest.approx(summary["distances"][0][1] - summary["floors"][0][1], rel=1e-4)
+    assert recipe("distance", "--permutations", 0, out="default")["sets"][0] == "digits"
 
 
 def test_the_ring_flow_is_labelled_one_to_one():
@@ -200,6 +215,11 @@ def test_a_sweep_of_a_network():
         (["generate", "--target", "a.npy", "--devices", 4, "--batch-size", 6], "at least 8"),
         (["flow", "--config", "empty.yaml"], "setting shape is empty"),
         (["flow", "--steps", 0], "--steps"),
+        (["generate", "--target", "a.npy", "--batch-size", 10**11], "GiB of memory"),
+        (["generate", "--target", "a.npy", "--hidden", 10**6, 10**6], "GiB of memory"),
+        (["generate", "--target", "a.npy", "--preset", "optimal"], "is for translators"),
+        (["generate", "--target", "a.npy", "--logger", "pager"], "unknown logger"),
+        (["compare", "a.npy"], "takes two sets"),
         (["flow", "--source", "a.npy", "--target", "a.npy", "--source-weights", "a.npy"], "one weight per point"),
         (["color", "--source", "a.npy", "--target", "a.npy"], "not a picture"),
         (["color", "--strength", 2], "from 0 to 1"),
@@ -219,3 +239,45 @@ def test_bad_input_gets_one_line_and_writes_nothing(arguments, message, capsys):
     Path("page.npy").write_text("<html></html>")
     assert message in refusal(capsys, *arguments)
     assert not Path("out").exists()
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(400, 3), (40, 3), (36, 60)])
+def test_awkward_tables_come_back_in_their_own_units(rows, columns, capsys):
+    rng = np.random.default_rng(0)
+    for name, shift in (("a", 0), ("b", 3)):
+        table = pd.DataFrame(rng.normal(shift, 1, (rows, columns)) * np.logspace(-3, 3, columns)).add_prefix("c")
+        table = table.assign(time=1.7e9 + 1e6 * (shift + rng.normal(size=rows)).round(3), same=5.5, fixed=shift + 0.5)
+        table[table.columns[:: 1 if name == "a" else -1]].to_csv(f"{name}.csv", index=False)
+    summary = recipe(
+        "translate", "--source", "a.csv", "--target", "b.csv", "--steps", 60, "--hidden", 16, "--batch-size", 64
+    )
+    moved, target = np.load("out/translated.npy"), pd.read_csv("b.csv")[summary["columns"]].to_numpy()
+    assert (moved[:, -2:] == [5.5, 3.5]).all() and np.median(
+        abs(moved.mean(0) - target.mean(0))[:-2] / target.std(0)[:-2]
+    ) < 0.6
+    assert (summary["c2st"] is None) == (rows < 200) == ("not measurable" in capsys.readouterr().out)
+
+
+def test_a_run_that_is_worse_than_a_baseline_says_so(capsys):
+    rng = np.random.default_rng(0)
+    np.save("a.npy", rng.normal(size=(700, 4)))
+    np.save("b.npy", rng.normal(4, 3, size=(700, 4)))
+    flags = ("--preset", "small", "--steps", 2, "--optimizer", "adam", "--logger", "csv")
+    summary = recipe("translate", "--source", "a.npy", "--target", "b.npy", *flags)
+    assert "c2st" in summary["worse_than"]["gaussian_map"] and "worse than the Gaussian map" in capsys.readouterr().out
+    held = np.load("out/held_out.npz")["source"]
+    moved = np.linalg.norm(np.load("out/translated.npy") - np.load("a.npy")[held], axis=1).mean()
+    assert summary["displacement"] == pytest.approx(moved, rel=1e-3) and summary["lr"] == 1e-3
+    recipe("translate", "--resume", "--steps", 4)
+    assert set(pd.read_csv("out/csv/metrics.csv")["step"]) >= {0, 2, 4}
+
+
+def test_compare_names_the_column_that_differs(capsys):
+    rng = np.random.default_rng(0)
+    for name, shift in (("a", 0), ("b", 1e-4)):
+        table = pd.DataFrame({"income": rng.normal(0, 1e5, 200), "=dose": rng.normal(shift, 1e-4, 200)})
+        table[table.columns[:: 1 if name == "a" else -1]].to_csv(f"{name}.csv", index=False)
+    summary = recipe("compare", "a.csv", "b.csv")
+    assert summary["p_value"] < 0.01 and summary["differing_columns"] == ["=dose"] and summary["excess"] > 0
+    assert "'=dose" in Path("out/columns.csv").read_text() and "The sets differ" in capsys.readouterr().out
+    assert recipe("compare", out="digits")["accuracy"] > 0.9 and Path("digits/ends.png").exists()

@@ -4,9 +4,8 @@ import torch.distributed as dist
 from support import clouds, on_ranks, shard
 from torch.nn.parallel import DistributedDataParallel
 
-from sw_lightning import SlicedWassersteinLoss
+from sw_lightning import SlicedWassersteinLoss, _chunks
 from sw_lightning.loss import _global_batch
-from sw_lightning.transport import _slices
 
 CASES = [
     {"seed": 1},
@@ -14,22 +13,26 @@ CASES = [
     {"seed": 1, "p": 1, "root": True, "m": 23},
     {"seed": 1, "p": 3, "weighted": True},
     {"seed": 1, "num_slices": 1},
+    {"seed": 1, "p": 8, "root": True, "weighted": True, "padded": True},
+    {"seed": 1, "p": 100, "root": True},
     {"seed": 1, "backend": "portable", "m": 23},
     {"seed": 1, "num_slices": 100, "chunked": True},
 ]
 
 
-def gradients(m=40, weighted=False, chunked=False, **settings):
+def gradients(m=40, weighted=False, chunked=False, padded=False, **settings):
     torch.manual_seed(0)
     x, y = clouds(40, m, dtype=torch.float32)
-    weights = [shard(torch.rand(len(cloud))) if weighted else None for cloud in (x, y)]
+    if padded:
+        y[:9] = torch.nan
+    weights = [shard(torch.rand(len(cloud)) * cloud[:, 0].isfinite()) if weighted else None for cloud in (x, y)]
     network = torch.nn.Sequential(torch.nn.Linear(5, 8), torch.nn.Tanh(), torch.nn.Linear(8, 5))
     model = DistributedDataParallel(network) if dist.is_initialized() else network
     if dist.is_initialized() and dist.get_rank():
         torch.manual_seed(dist.get_rank())
     with pytest.MonkeyPatch.context() as patch:
         if chunked:
-            patch.setattr(_slices, "_CPU_CHUNK_VALUES", 1)
+            patch.setattr(_chunks, "_CPU_CHUNK_VALUES", 1)
         value = SlicedWassersteinLoss(**settings)(model(shard(x)), shard(y), *weights)
         value.backward()
     return [value.detach(), *(parameter.grad for parameter in network.parameters())]
@@ -38,13 +41,15 @@ def gradients(m=40, weighted=False, chunked=False, **settings):
 def everything():
     results = [gradients(**case) for case in CASES]
     x, y = map(shard, clouds())
-    sorted_rows, solve = [], _global_batch.row_costs
-    _global_batch.row_costs = lambda a, *rest: sorted_rows.append(tuple(a.shape)) or solve(a, *rest)
+    sorted_rows, solve = [], _global_batch.line_costs
+    _global_batch.line_costs = lambda a, *rest: sorted_rows.append(tuple(a.shape)) or solve(a, *rest)
     SlicedWassersteinLoss(num_slices=12)(x, y)
     with pytest.raises(ValueError, match=r"on rank 0: x_weights\[0\] is -1"):
         SlicedWassersteinLoss()(x, y, torch.full((len(x),), 1.0 if dist.get_rank() else -1.0))
     with pytest.raises(RuntimeError, match="no second derivative"):
         torch.autograd.grad(SlicedWassersteinLoss()(x.requires_grad_(), y), x, create_graph=True)
+    pairs = torch.randn(2, dist.get_rank() + 1, 7, 5)
+    assert SlicedWassersteinLoss(reduction="none")(*pairs).shape == (dist.get_rank() + 1,)
     return results, sorted_rows[0]
 
 

@@ -1,25 +1,26 @@
 import numpy as np
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from support import clouds, on_ranks, pot_w2, trainer
 
-from sw_lightning import DatasetFlow, ParticleFlow, SlicedWassersteinLoss, dataset_distance
+from sw_lightning import DatasetFlow, ParticleFlow, SlicedWassersteinLoss, Slicer, dataset_distance
 from sw_lightning.callbacks import ESSFCallback
 from sw_lightning.datamodules import ToyFlowDataModule, three_rings
 from sw_lightning.labelled import match_classes
+from sw_lightning.metrics import column_errors
+from sw_lightning.slicers import span_basis
+from sw_lightning.theory import column_units
 
 
 @pytest.mark.parametrize("shape", ["swiss-roll", "8-gaussians", "knot"])
 @pytest.mark.parametrize("dim", [2, 100])
 def test_toys_converge_and_stop(shape, dim):
-    arrived = 0
     for seed in range(3):
         data = ToyFlowDataModule(shape, dim, seed=seed)
         flow, fitter = ParticleFlow(data.source, seed=seed), trainer(max_steps=3000, callbacks=[ESSFCallback()])
         fitter.fit(flow, data)
-        arrived += flow.converged and fitter.global_step < 3000 and pot_w2(flow.particles, data.target) < 1e-5
-    assert arrived >= 2
+        assert flow.converged and fitter.global_step < 3000 and pot_w2(flow.particles, data.target) < 1e-5, seed
 
 
 def test_auto_respects_the_limit_of_few_slices():
@@ -114,3 +115,24 @@ def test_a_resumed_flow_equals_an_unbroken_one(labelled, tmp_path):
         return flow.particles
 
     assert torch.equal(run(), run(ckpt_path=tmp_path / "epoch=0.ckpt", weights_only=True))
+
+
+def test_a_flow_that_cannot_get_further_says_that_it_is_stuck(messages):
+    class FirstAxisOnly(Slicer):
+        def directions(self, clouds, num_slices):
+            return torch.eye(1, 2)
+
+    x, y = clouds(20, 20, 2, torch.float32)
+    flow = ParticleFlow(x, y, slicer=FirstAxisOnly())
+    frozen = LambdaCallback(on_before_optimizer_step=lambda *_: flow.particles.grad.zero_())
+    trainer(max_steps=400, callbacks=[frozen]).fit(flow)
+    assert flow.stuck and not flow.converged and any("is stuck" in line for line in messages)
+
+
+def test_columns_in_any_units_are_all_matched():
+    scales = torch.tensor([1e-4, 1, 1e4])
+    x, y = (cloud * scales + torch.tensor([0, 0, 1e7]) for cloud in clouds(50, 70, 3, torch.float32))
+    flow = ParticleFlow(x, y, column_units=column_units(x, y, ratio=4))
+    trainer(max_steps=300).fit(flow)
+    assert column_errors(flow.particles.detach(), y).max() < 0.2
+    assert span_basis(x, y).shape == (3, 3)

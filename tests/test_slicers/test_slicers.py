@@ -22,7 +22,7 @@ from sw_lightning.slicers import (
 def slices_of(name, x, y, num_slices=50, **options):
     loss = SlicedWassersteinLoss(make_slicer(name, **options), num_slices=num_slices, seed=0)
     loss(x, y)
-    return loss._last_slices
+    return loss.record
 
 
 def planted(d=10, stretched=1):
@@ -140,7 +140,7 @@ def test_kappa_follows_the_authors_schedule():
     for step in range(3):
         loss(x + torch.eye(10)[0], x)
         kappa = 1 + 99 * (1 - step / 10) ** 10
-        assert loss._last_slices.directions[:, 0].mean().item() == pytest.approx(kappa / (kappa + 9), abs=0.01)
+        assert loss.record.directions[:, 0].mean().item() == pytest.approx(kappa / (kappa + 9), abs=0.01)
 
 
 def test_subspace_and_its_phi_weighting_equal_sw_in_the_subspace():
@@ -150,7 +150,7 @@ def test_subspace_and_its_phi_weighting_equal_sw_in_the_subspace():
     for slicer in (SubspaceSlicer(basis), SubspaceSlicer(), by_phi):
         loss = SlicedWassersteinLoss(slicer)
         value = loss(x @ basis.T + 5, y @ basis.T + 5)
-        inside = loss._last_slices.directions @ basis
+        inside = loss.record.directions @ basis
         torch.testing.assert_close(value, hand_costs(x, y, torch.nn.functional.normalize(inside)).mean())
 
 

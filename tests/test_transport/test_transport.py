@@ -6,8 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import clouds, pot_w2
 
-from sw_lightning.transport import exact_wasserstein, wasserstein_1d
-from sw_lightning.transport._cpu import _sort
+from sw_lightning.transport import GaussianMap, exact_wasserstein, sorted_rows, wasserstein_1d, wasserstein_bound
 
 BACKENDS = pytest.mark.parametrize("backend", ["auto", "portable"])
 values = st.floats(-100, 100, width=32) | st.integers(-3, 3).map(float)
@@ -53,15 +52,16 @@ def test_invariant_to_order_translation_and_splitting(backend, a, b, p, shift, s
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("count", [1, 2, 17, 256, 257, 1000, 8192, 16_384, 16_385, 70_000])
+@pytest.mark.parametrize("count", [1, 2, 17, 60, 70, 90, 110, 140, 256, 257, 1000, 3100, 8400, 32_769])
 def test_the_sort_agrees_with_numpy(dtype, count):
-    rows = np.random.default_rng(count).standard_normal((8, count)).astype(dtype)
+    rows = np.random.default_rng(count).standard_normal((11, count)).astype(dtype)
     rows[1], rows[2], rows[3], rows[4] = rows[1].round(1), 7, rows[3] * 1e-3 + 1e3, np.sort(rows[4])[::-1]
     rows[5, 0], rows[6, -1], rows[7] = 1e30, -np.inf, rows[7] * 1e-40
-    assert np.array_equal(_sort(rows, with_order=True), rows.argsort(kind="stable"))
-    expected = np.sort(rows)
-    _sort(rows, with_order=False)
-    assert np.array_equal(rows, expected)
+    rows[8], rows[9], rows[10, count // 2 :] = rows[8].round() + 1e-5 * rows[0], rows[9] * np.exp(12 * rows[0]), 0
+    given = torch.tensor(rows, requires_grad=True)
+    sorted_rows(given).backward(torch.arange(count).expand(11, -1))
+    assert np.array_equal(given.grad.argsort(), rows.argsort(kind="stable"))
+    assert np.array_equal(sorted_rows(given.detach()), np.sort(rows))
 
 
 @BACKENDS
@@ -98,3 +98,33 @@ def test_exact_w2_refuses_what_it_cannot_answer():
         exact_wasserstein(torch.full((3, 2), torch.nan), torch.zeros(3, 2))
     with pytest.raises(ValueError, match="limit of 100,000,000.*sliced_wasserstein"):
         exact_wasserstein(torch.zeros(10**6, 1), torch.zeros(10**6, 1))
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_the_bound_holds_and_is_tight_where_clouds_nearly_coincide(weighted):
+    x, y = clouds(300, 210 if weighted else 300, 3)
+    a = torch.rand(300).double() if weighted else None
+    exact = pot_w2(x, y, a)
+    assert exact <= wasserstein_bound(x, y, x_weights=a, block=40) < 1.25 * exact
+    assert wasserstein_bound(x, y, x_weights=a) == pytest.approx(exact)
+    near = x.flip(0) + 1e-4 * torch.randn_like(x)
+    assert wasserstein_bound(x, near, block=40) == pytest.approx(pot_w2(x, near), rel=1e-6)
+
+
+def test_the_gaussian_map_is_pots_closed_form():
+    x, y = (torch.randn(20_000, 4).double() @ torch.randn(4, 4).double().add(3 * torch.eye(4)) + i for i in (1, 5))
+    matrix, shift = ot.gaussian.empirical_bures_wasserstein_mapping(x, y)
+    assert (GaussianMap(x, y)(x) - x @ matrix - shift).std() < 0.02 * y.std()
+
+
+@pytest.mark.parametrize("dim", [40, 1100])
+def test_the_gaussian_map_takes_few_rows_constant_columns_and_any_units(dim):
+    scales = torch.logspace(-3, 4, dim)
+    source, new, target = (
+        torch.randn(30, dim) * scales * size + shift * scales for size, shift in ((1, 0), (1, 0), (2, 5))
+    )
+    source[:, 0], target[:, 1], source[:, 2], new[:, 2], target[:, 2] = 0, 7, 3, 3, 4
+    moved = GaussianMap(source, target)(new)
+    assert (moved[:, 1] == 7).all() and (moved[:, 2] == 4).all()
+    assert ((moved - target.mean(0)) / scales).std(0).max() < 25
+    assert abs(((moved / scales)[:, 3:].mean(0) - 5).mean()) < 0.3

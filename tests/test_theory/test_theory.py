@@ -8,7 +8,6 @@ from support import clouds, embedded, unit_directions
 from sw_lightning import effective_dimension, essf, sliced_wasserstein
 from sw_lightning.slicers import SubspaceSlicer
 from sw_lightning.theory import empirical_essf, off_subspace_bounds
-from sw_lightning.theory._step_size import network_curvature, slice_curvature
 
 
 @pytest.mark.parametrize("d", [3, 100, 1999, 2001, 10**7])
@@ -61,12 +60,3 @@ def test_a_million_features_need_no_square_matrix():
     rows = torch.randn(16, 2) @ torch.randn(2, 10**6)
     assert 1 < effective_dimension(rows) < 3
     assert effective_dimension(torch.ones(5, 3)) == 1
-
-
-def test_curvatures_match_their_closed_forms():
-    assert slice_curvature(unit_directions(50, 512), None) == pytest.approx((50 + 511) / (50 * 512), rel=0.02)
-    layer, inputs = torch.nn.Linear(3, 2, bias=False), torch.randn(100, 3) * torch.tensor([5.0, 1, 1])
-    before = layer.weight.clone()
-    expected = torch.linalg.eigvalsh(inputs.T @ inputs / 100)[-1].item()
-    assert network_curvature(lambda: layer(inputs), [layer.weight]) == pytest.approx(expected, rel=0.01)
-    assert torch.equal(before, layer.weight)

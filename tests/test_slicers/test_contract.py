@@ -33,7 +33,7 @@ MAKERS = {name: lambda name=name: make_slicer(name) for name in slicer_names()} 
 every_slicer = pytest.mark.parametrize("make", MAKERS.values(), ids=MAKERS)
 
 
-def test_the_thirteen_names_work_in_any_case():
+def test_the_published_names_work_in_any_case():
     names = "sw maxsw dsw maxksw imsw vimsw omsw rmsw ebsw rpsw ebrpsw subspace qmc"
     assert [type(make_slicer(name.upper())) for name in names.split()] == [type(make()) for make in MAKERS.values()][
         :13

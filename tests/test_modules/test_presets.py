@@ -1,0 +1,121 @@
+"""Translators and generators that start from a closed form."""
+
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from support import on_ranks, trainer
+from torch.utils.data import DataLoader, TensorDataset
+
+from sw_lightning import GaussianMap, ResidualTranslator, SWGenerator, sliced_wasserstein
+from sw_lightning.callbacks import ESSFCallback
+from sw_lightning.datamodules import CloudsDataModule
+from sw_lightning.metrics import column_errors
+from sw_lightning.modules._networks import Potential
+
+KINDS = {
+    "standard": lambda **settings: ResidualTranslator(3, [16], preset="standard", **settings),
+    "learned": lambda **settings: ResidualTranslator(3, [16], preset="standard", slicer="learned", **settings),
+    "optimal": lambda **settings: ResidualTranslator(3, [8, 8], preset="optimal", **settings),
+    "generator": lambda **settings: SWGenerator(3, [16], preset="standard", **settings),
+}
+
+
+def bent(count, seed=0):
+    """Normal rows, and other normal rows after a map that is optimal, as it rises along each axis."""
+    x, z = torch.randn(2, count, 3, generator=torch.Generator().manual_seed(seed))
+    return x, optimal_map(z)
+
+
+def optimal_map(x):
+    return x + 1.5 * torch.tanh(3 * x)
+
+
+def test_training_starts_at_the_gaussian_map_with_any_loader():
+    x, y = bent(500)
+    for loader in (CloudsDataModule(x, y, held_out=0.004), DataLoader(TensorDataset(x, y), 50, shuffle=True)):
+        trainer(max_steps=1).fit(module := KINDS["standard"](lr=1e-9), loader)
+        torch.testing.assert_close(module.predict(x), GaussianMap(x, y)(x), atol=0.1, rtol=0)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_preset_beats_the_closed_form_in_any_units(kind):
+    scales, offsets = torch.tensor([1e-3, 1, 1e4]), torch.tensor([0, -5, 1.7e9])
+    (x, y), (new, real) = bent(3000), bent(2000, seed=1)
+    data = CloudsDataModule(None if kind == "generator" else x * scales + offsets, y * scales + offsets, batch_size=128)
+    trainer(max_steps=300, callbacks=[ESSFCallback()]).fit(module := KINDS[kind](seed=0), data)
+    made = ((module.sample(2000) if kind == "generator" else module.predict(new * scales + offsets)) - offsets) / scales
+    closed = GaussianMap(x, y)(new)
+    assert column_errors(made, real).max() < 0.85 * column_errors(closed, real).max() and module.back_offs == 0
+    if kind in ("optimal", "standard"):
+        assert (made - optimal_map(new)).square().mean() < 0.7 * (closed - optimal_map(new)).square().mean()
+
+
+def test_the_potentials_gradient_is_autograds():
+    potential, rows = Potential([3, 5, 4, 3]).double(), torch.randn(7, 3).double().requires_grad_()
+    torch.nn.init.normal_(potential.readout)
+    torch.testing.assert_close(potential(rows), torch.autograd.grad(potential.value(rows).sum(), rows)[0])
+
+
+def test_validation_rows_are_in_no_batch_and_are_not_the_reported_ones():
+    rows = torch.arange(700.0)[:, None]
+    data = CloudsDataModule(rows, rows, validation=0.1, steps_per_epoch=30)
+    loader = data.train_dataloader()
+    trained = {value for batch in loader for value in batch[1].flatten().tolist()}
+    groups = [trained, set(loader.validation[1].flatten().tolist()), set(data.target.held_out.flatten().tolist())]
+    assert list(map(len, groups)) == [540, 60, 100] and len(set().union(*groups)) == 700
+
+
+def test_training_that_only_harms_leaves_the_start_and_patience_ends_it():
+    x, y = torch.randn(2, 600, 3)
+    module = KINDS["standard"](
+        optimizer=lambda parameters: torch.optim.SGD(parameters, 3e-3, maximize=True), patience=1
+    )
+    fitter, data = trainer(max_steps=1000), CloudsDataModule(x, y)
+    fitter.fit(module, data)
+    assert fitter.global_step == 100 and module.kept_step == 0
+    torch.testing.assert_close(
+        module.predict(x), GaussianMap(data.source.train, data.target.train)(x), atol=1e-4, rtol=0
+    )
+    assert not torch.equal(module.train()(x), module.predict(x))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_resuming_is_exact_and_bare_weights_predict_the_same(kind, tmp_path):
+    x, y = bent(400)
+
+    def run(**resume):
+        torch.manual_seed(0)
+        module, saver = (
+            KINDS[kind](seed=0),
+            ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, save_on_train_epoch_end=True),
+        )
+        data = CloudsDataModule(None if kind == "generator" else x, y, batch_size=32, steps_per_epoch=55)
+        trainer(max_steps=110, callbacks=[ESSFCallback(), saver], enable_checkpointing=True).fit(module, data, **resume)
+        return module
+
+    unbroken = run()
+    torch.testing.assert_close(
+        run(ckpt_path=tmp_path / "step=55.ckpt", weights_only=True).state_dict(), unbroken.state_dict(), rtol=0, atol=0
+    )
+    fresh, inputs = KINDS[kind](), unbroken.example_inputs(5).normal_()
+    fresh.load_state_dict(unbroken.state_dict())
+    assert torch.equal(fresh.eval()(inputs), unbroken.eval()(inputs))
+    torch.testing.assert_close(unbroken.to_torchscript()(inputs), unbroken.eval()(inputs))
+
+
+def translated():
+    x, y = bent(400)
+    results = []
+    for kind in ("standard", "learned"):
+        torch.manual_seed(0)
+        trainer(max_steps=12).fit(module := KINDS[kind](seed=0), CloudsDataModule(x.double(), y, batch_size=32))
+        results.append(module.train()(x).detach())
+    return results
+
+
+def test_two_ranks_train_a_preset_like_one():
+    first, second = on_ranks(translated, 2)
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    assert all(
+        sliced_wasserstein(ours, alone, root=True) < 0.02 for ours, alone in zip(first, translated(), strict=True)
+    )
