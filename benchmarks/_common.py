@@ -18,7 +18,7 @@ from lightning.pytorch import Callback, LightningDataModule, LightningModule, Tr
 def parser(description: str | None, data: bool = True) -> argparse.ArgumentParser:
     flags = argparse.ArgumentParser(description=description)
     if data:
-        flags.add_argument("--data", type=Path, required=True, help="the folder described in docs/benchmarks.md")
+        flags.add_argument("--data", type=Path, required=True, help="the folder described in docs/results.md")
     flags.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     flags.add_argument("--workers", type=int, default=2, help="single-threaded processes, for independent runs")
     return flags

@@ -3,6 +3,9 @@
 C2ST is in per cent, on held-out rows. UVP is 100 E|T(x) - T*(x)|^2 / Var(target), for the known optimal map T*.
 """
 
+from PIL import Image
+from sw_lightning._figures import labelled_grid
+from sw_lightning.metrics import baselines
 import contextlib
 import io
 import json
@@ -35,14 +38,15 @@ TASKS = {
 }
 # A classifier grows stronger with its rows, and a seventh of these sets would flatter every method.
 HELD_OUT = 0.25
-KNOWN_ROWS = 30_000
+KNOWN_ROWS, SHOWN = 30_000, 14
 
 
 @cache
-def clothes(folder: Path) -> tuple[Tensor, Tensor]:
-    """Fashion-MNIST's 64 leading components, and which rows are the translator's source."""
+def clothes(folder: Path) -> tuple[Tensor, Tensor, PCAEncoder]:
+    """Fashion-MNIST's 64 leading components, which rows are the translator's source, and the encoder."""
     images, labels = open_labelled(folder / "fashion_mnist").train
-    return PCAEncoder.fit(images, 64).encode(images), torch.from_numpy(np.isin(labels, [0, 1, 5, 7, 8]))
+    encoder = PCAEncoder.fit(images, 64)
+    return encoder.encode(images), torch.from_numpy(np.isin(labels, [0, 1, 5, 7, 8])), encoder
 
 
 def known_pairs(folder: Path, dim: int, count: int, seed: int) -> tuple[Tensor, Tensor]:
@@ -69,7 +73,7 @@ def known_pairs(folder: Path, dim: int, count: int, seed: int) -> tuple[Tensor, 
     return x.detach(), torch.autograd.grad(potential(1) + potential(2), x)[0]
 
 
-def run(folder: Path, extra: tuple[str, ...], task: str, seed: int) -> dict[str, float]:
+def run(folder: Path, picture: Path | None, extra: tuple[str, ...], task: str, seed: int) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as name, contextlib.redirect_stdout(io.StringIO()):
         out = Path(name)
 
@@ -98,7 +102,7 @@ def run(folder: Path, extra: tuple[str, ...], task: str, seed: int) -> dict[str,
                 HELD_OUT,
             ]
         else:
-            rows, is_source = clothes(folder)
+            rows, is_source, encoder = clothes(folder)
             flags = files(target=rows) if kind == "generate" else files(source=rows[is_source], target=rows[~is_source])
             flags += ["--held-out", HELD_OUT, *["--slicer", variant] * bool(variant)]
         flags += ["--seed", seed, "--out", out / "run", "--eval-every", 10_000, "--logger", "none", *extra]
@@ -127,6 +131,11 @@ def run(folder: Path, extra: tuple[str, ...], task: str, seed: int) -> dict[str,
                 for real in (rows[~held][: int(held.sum())], rows[held])
             ]
             found["copying"] = nearest[0] / nearest[1]
+            if picture is not None and (task, seed) == ("generate", 0):
+                gaussian = baselines(None, rows[~held], None, SHOWN)["gaussian_map"]
+                shown = {"Gaussian": gaussian, "sw-lightning": samples[:SHOWN], "real": rows[held][:SHOWN]}
+                grid = labelled_grid([(label, encoder.decode(cloud)) for label, cloud in shown.items()])
+                Image.fromarray(grid.numpy()).save(picture)
     print(task, seed, {name: round(value, 2) for name, value in found.items()}, file=sys.stderr, flush=True)
     return found
 
@@ -135,8 +144,9 @@ def main() -> None:
     flags = parser(__doc__)
     flags.add_argument("--tasks", choices=TASKS, nargs="+", default=list(TASKS))
     flags.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    flags.add_argument("--picture", type=Path, help="where to save the generator's first samples beside the baseline's")
     options, extra = flags.parse_known_args()
-    shared = (options.data, ("--accelerator", options.device, *extra))
+    shared = (options.data, options.picture, ("--accelerator", options.device, *extra))
     results = in_parallel(
         run, [(*shared, task, seed) for seed, task in product(options.seeds, options.tasks)], options.workers
     )

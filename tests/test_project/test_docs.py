@@ -1,29 +1,70 @@
-"""The manual's examples run, and its links lead somewhere."""
+"""The manual's examples run, its links lead somewhere, and its reference is whole."""
 
+import importlib
+import inspect
 import re
+import shlex
+import subprocess
 
 import pytest
-from support import ROOT
+from support import ROOT, command
 
 from sw_lightning.slicers import _registry
 
-PAGES = {page.name: page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
-EXAMPLES = {name: re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL) for name, page in PAGES.items()}
+PAGES = {page.relative_to(ROOT).as_posix(): page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]}
+RELEASE = "43a66f2"
+
+pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("name", [name for name in PAGES if EXAMPLES[name]])
-def test_examples_run(name, monkeypatch):
+def blocks(text, languages="python|sh"):
+    return re.findall(rf"```({languages})\n(.*?)```", text, re.DOTALL)
+
+
+def run(found, monkeypatch):
     monkeypatch.setattr(_registry, "_registered", dict(_registry._registered))
     namespace = {}
-    for example in EXAMPLES[name]:
-        exec(compile(example, name, "exec", dont_inherit=True), namespace)
-    assert any(str(getattr(value, "__module__", "")).startswith("sw_lightning") for value in namespace.values())
+    for language, text in found:
+        if language == "python":
+            exec(compile(text, "the example", "exec", dont_inherit=True), namespace)
+        else:
+            for program, *arguments in map(shlex.split, text.splitlines()):
+                assert program == "sw-lightning"
+                command(*arguments)
 
 
-@pytest.mark.parametrize("page", PAGES.values(), ids=PAGES)
+def page_cases():
+    for name, page in PAGES.items():
+        # CI runs the README's two commands as they stand.
+        if found := blocks(page.read_text(), "python" if name == "README.md" else "python|sh"):
+            yield pytest.param(found, id=name, marks=[pytest.mark.commands] * ("sh" in dict(found)))
+
+
+@pytest.mark.parametrize("found", list(page_cases()))
+def test_examples_run(found, monkeypatch):
+    run(found, monkeypatch)
+
+
+@pytest.mark.parametrize("name", ["README", *(f"docs/{page}" for page in ("callback", "conventions", "datasets", "rates", "recipes", "slicers"))])
+def test_the_released_examples_run_unchanged(name, monkeypatch):
+    shown = subprocess.run(["git", "-C", ROOT, "show", f"{RELEASE}:{name}.md"], capture_output=True, text=True)
+    if shown.returncode:
+        pytest.skip("this is no git checkout with the release in its history")
+    assert blocks(shown.stdout, "python")
+    run(blocks(shown.stdout, "python"), monkeypatch)
+
+
+@pytest.mark.parametrize("page", [page for name, page in PAGES.items() if "reference" not in name], ids=lambda page: page.stem)
 def test_links_and_named_scripts_exist(page):
     text = page.read_text()
     linked = [page.parent / target for target in re.findall(r"\]\(([^)#:]+)(?:#[^)]*)?\)", text)]
     named = [ROOT / script for script in re.findall(r"\b(?:benchmarks|recipes)/\w+\.py", text)]
     assert [path for path in linked + named if not path.exists()] == []
+
+
+def test_every_public_name_is_in_the_reference_with_a_docstring():
+    packages = {path.parent.name for path in ROOT.glob("sw_lightning/*/__init__.py")} | {"callbacks", "datamodules"}
+    assert packages == {page.stem for page in ROOT.glob("docs/reference/*.md")}
+    for module in (importlib.import_module(f"sw_lightning.{package}") for package in packages):
+        public = {name: getattr(module, name) for name in module.__all__}
+        assert [name for name, one in public.items() if (inspect.isfunction(one) or inspect.isclass(one)) and not one.__doc__] == []

@@ -12,6 +12,7 @@ import pytest
 from support import ROOT
 
 PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
+EXTRAS = ["pyarrow", "anndata", "onnx", "onnxscript", "transformers", "diffusers", "huggingface_hub"]
 OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation"]
 
 
@@ -38,6 +39,11 @@ def test_a_wheel_runs_on_two_devices_beside_a_projects_own_packages():
     assert done.returncode == 0 and "2 CPU processes" in done.stdout, done.stderr
     assert "warn" not in done.stderr.lower() and "site-packages" not in done.stderr, done.stderr
     assert json.loads(Path("runs/translate/1/summary.json").read_text())["steps"] == 5
+    # A plain install has none of the extras.
+    Path("sitecustomize.py").write_text(f"import sys; sys.modules.update(dict.fromkeys({EXTRAS}))")
+    for arguments in (["apply", "runs/translate/1", "--input", "a.npy", "--output", "b.csv"], ["compare", "a.npy", "b.csv"]):
+        subprocess.run(["site/bin/sw-lightning", *arguments], env=environment, check=True)
+    assert json.loads(Path("runs/compare/1/summary.json").read_text())["rows"] == [100, 100]
 
 
 def test_from_a_git_url_the_help_imports_nothing_heavy():

@@ -1,5 +1,7 @@
 """What earlier releases wrote keeps opening. The fixtures are never rewritten."""
 
+import pandas as pd
+from support import command, refusal
 import json
 import shutil
 
@@ -10,30 +12,64 @@ from support import ROOT, recipe
 
 from sw_lightning import DatasetFlow, ParticleFlow, ResidualTranslator, SWGenerator
 
-FIXTURES = ROOT / "tests" / "fixtures" / "format-1"
+FIXTURES = ROOT / "tests" / "fixtures"
+FORMATS = pytest.mark.parametrize("folder", [FIXTURES / "format-1", FIXTURES / "format-2"], ids=["1", "2"])
 MODULES = {"translate": ResidualTranslator, "generate": SWGenerator, "flow": ParticleFlow, "dataset-flow": DatasetFlow}
 
 
+@FORMATS
 @pytest.mark.parametrize("name", MODULES)
-def test_a_checkpoint_gives_what_it_gave(name):
-    module = MODULES[name].load_from_checkpoint(FIXTURES / name / "checkpoints/last.ckpt", "cpu", weights_only=True)
+def test_a_checkpoint_gives_what_it_gave(name, folder):
+    module = MODULES[name].load_from_checkpoint(folder / name / "checkpoints/last.ckpt", "cpu", weights_only=True)
     with torch.no_grad():
         result = module.particles if "flow" in name else module.eval()(torch.eye(2))
-    np.testing.assert_allclose(result.detach(), np.load(FIXTURES / "expected.npz")[name], rtol=1e-5, atol=1e-6)
+    np.testing.assert_allclose(result.detach(), np.load(folder / "expected.npz")[name], rtol=1e-5, atol=1e-6)
+    bare = MODULES[name](**module.hparams)
+    bare.load_state_dict(torch.load(folder / name / "checkpoints/last.ckpt", weights_only=True)["state_dict"])
+    torch.testing.assert_close(bare.state_dict(), module.state_dict())
 
 
+@FORMATS
 @pytest.mark.parametrize("name", MODULES)
-def test_a_run_resumes_from_its_config(name):
-    shutil.copytree(FIXTURES / name, "out")
-    shutil.copy(FIXTURES / "points.npz", ".")
-    old, new = json.loads((FIXTURES / name / "summary.json").read_text()), recipe(name, "--resume", "--steps", 40)
+def test_a_run_resumes_from_its_config(name, folder):
+    shutil.copytree(folder / name, "out")
+    shutil.copy(folder / "points.npz", ".")
+    old, new = json.loads((folder / name / "summary.json").read_text()), recipe(name, "--resume", "--steps", 40)
     assert new["steps"] == 40 and new["sw2"] < new["sw2_start"] == old["sw2_start"]
     assert set(old) <= set(new) and (old["settings"] | {"steps": 40}).items() <= new["settings"].items()
 
 
 def test_a_later_format_is_refused_by_name():
-    checkpoint = torch.load(FIXTURES / "flow/checkpoints/last.ckpt", weights_only=True)
+    checkpoint = torch.load(FIXTURES / "format-2/flow/checkpoints/last.ckpt", weights_only=True)
     checkpoint["sw_lightning"]["format"] = 99
     torch.save(checkpoint, "later.ckpt")
     with pytest.raises(ValueError, match="format 99.*upgrade"):
         ParticleFlow.load_from_checkpoint("later.ckpt")
+
+
+def test_the_rate_control_of_format_1_is_carried_over():
+    path = FIXTURES / "format-1/translate/checkpoints/last.ckpt"
+    old, module = torch.load(path, weights_only=True), ResidualTranslator.load_from_checkpoint(path, "cpu")
+    new, progress = module.controller.state_dict(), old["sw_lightning"]["progress"]
+    assert new["rule"]["network_curvature"] == progress["network_curvature"] and module.base_lr == progress["base_lr"]
+    assert new["guard"]["limit"] == old["sw_lightning"]["guard"]["limit"]
+    layer = old["state_dict"]["loss.slicer._extra_state"]["adam"]["layer"]
+    assert torch.equal(module.loss.slicer._layer.weights.float(), layer.flatten())
+
+
+def test_a_config_of_format_1_keeps_its_method():
+    shutil.copy(FIXTURES / "format-1/points.npz", ".")
+    assert recipe("flow", "--config", FIXTURES / "format-1/flow/config.yaml")["settings"]["raw_units"]
+    old = json.loads((FIXTURES / "format-1/generate/summary.json").read_text())
+    new = recipe("generate", "--config", FIXTURES / "format-1/generate/config.yaml", out="again")
+    assert new["kept_step"] is None and (new["sw2"], new["sw2_floor"]) == pytest.approx((old["sw2"], old["sw2_floor"]), rel=1e-3)
+
+
+def test_released_runs_on_tables_go_on_and_a_misread_is_named(capsys):
+    shutil.copytree(FIXTURES / "format-1-tables", ".", dirs_exist_ok=True)
+    assert recipe("translate", "--resume", "--steps", 4, out="plain")["columns"] == ["x", "y", "z"]
+    command("apply", "gases", "--input", "gases_b.csv", "--output", "moved.csv")
+    assert (pd.read_csv("moved.csv") == pd.read_csv("gases_b.csv")).all().tolist() == [False, True, False]
+    line = refusal(capsys, "translate", "--resume", "--steps", 4, out="gases")
+    assert "misread" in line and "--columns CO O3" in line
+    assert recipe("translate", "--resume", "--steps", 4, "--columns", "CO", "O3", out="gases")["steps"] == 4
