@@ -133,7 +133,7 @@ class DomainAdaptation(Project):
 
     def training_step(self, batch: list[Tensor]) -> None:
         source, labels, target = batch
-        classifying, aligning = self.optimizers()  # type: ignore[misc, union-attr]
+        classifying, aligning = self.optimizers()  # type: ignore[attr-defined]
         classifying.zero_grad()
         self.manual_backward(cross_entropy(self.head(features := self.source(source)), labels))
         classifying.step()

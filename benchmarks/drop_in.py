@@ -1,4 +1,4 @@
-"""``ESSFCallback()`` in projects that know nothing of it, over a sweep of their rates. Scores are medians over the seeds.
+"""``ESSFCallback()`` in projects that know nothing of it, over a sweep of their rates, as medians over the seeds.
 
 A run *trains* if its score ends below its start, and *diverges* if it does not. Lower scores are better.
 """

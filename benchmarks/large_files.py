@@ -1,4 +1,7 @@
-"""Time and memory of reading tables of two sizes, and of ``apply`` on a million rows. Linux only; it needs 4.5 GB of disk."""
+"""Time and memory of reading tables of two sizes, and of ``apply`` on a million rows.
+
+Linux only; it needs 4.5 GB of disk.
+"""
 
 import contextlib
 import io
@@ -52,11 +55,18 @@ def main() -> None:
             (folder / "a.csv").write_text(text.getvalue() * times)
             rows.append([f"Reading {20_000 * times:,} by 50, CSV", *in_new_process(read_points, folder / "a.csv")])
         with contextlib.redirect_stdout(io.StringIO()):
-            ffhq_translate.main(["--steps", "2", "--held-out", "0.003", "--accelerator", "cpu", "--out", f"{folder}/run"])
+            ffhq_translate.main(
+                ["--steps", "2", "--held-out", "0.003", "--accelerator", "cpu", "--out", f"{folder}/run"]
+            )
         large = np.lib.format.open_memmap(folder / "large.npy", "w+", np.float32, (10**6, 512))
         large.reshape(100, -1, 512)[:] = rng.standard_normal((10_000, 512), np.float32)
         del large
-        rows.append(["apply, 1,000,000 by 512, .npy", *in_new_process(apply, folder / "run", folder / "large.npy", folder / "out.npy")])
+        rows.append(
+            [
+                "apply, 1,000,000 by 512, .npy",
+                *in_new_process(apply, folder / "run", folder / "large.npy", folder / "out.npy"),
+            ]
+        )
     print_table(["Job", "Seconds", "MB before", "Peak MB, without mapped files"], rows)
 
 

@@ -3,9 +3,6 @@
 C2ST is in per cent, on held-out rows. UVP is 100 E|T(x) - T*(x)|^2 / Var(target), for the known optimal map T*.
 """
 
-from PIL import Image
-from sw_lightning._figures import labelled_grid
-from sw_lightning.metrics import baselines
 import contextlib
 import io
 import json
@@ -19,11 +16,14 @@ from pathlib import Path
 import numpy as np
 import torch
 from _common import in_parallel, parser, print_table
+from PIL import Image
 from torch import Tensor
 
 from sw_lightning import GaussianMap, ResidualTranslator, load
+from sw_lightning._figures import labelled_grid
 from sw_lightning.datamodules import open_labelled
 from sw_lightning.encoders import PCAEncoder
+from sw_lightning.metrics import baselines
 from sw_lightning.recipes import ffhq_generate, ffhq_translate
 
 TASKS = {

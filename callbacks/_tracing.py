@@ -62,7 +62,7 @@ class Tracer(TorchFunctionMode):
                 self._before_backward(loss)
         result = func(*args, **kwargs)
         origin = self._origins.get(first) if isinstance(first, Tensor) else None
-        if origin is None or not (name in _SORTS or name in _KEEPING):
+        if first is None or origin is None or not (name in _SORTS or name in _KEEPING):
             if isinstance(result, Tensor) and (product := read_product(name, args, kwargs)) is not None:
                 self._origins[result] = product, None
         elif name in _SORTS:

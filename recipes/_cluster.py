@@ -46,7 +46,8 @@ def follow_launcher(options: Options) -> None:
         if tasks != wanted or nodes != options.num_nodes or "SLURM_NTASKS_PER_NODE" not in os.environ:
             raise ValueError(
                 f"SLURM has {tasks} tasks on {nodes} node(s), and this run asks for {wanted}; submit it with "
-                f"--ntasks-per-node={max(1, tasks // nodes)}, and give --devices {max(1, tasks // nodes)} --num-nodes {nodes}"
+                f"--ntasks-per-node={max(1, tasks // nodes)}, "
+                f"and give --devices {max(1, tasks // nodes)} --num-nodes {nodes}"
             )
     elif "MASTER_ADDR" not in os.environ and options.num_nodes > 1:
         raise ValueError(f"--num-nodes {options.num_nodes} needs a launcher; start the command with torchrun or srun")
@@ -82,7 +83,7 @@ def was_requeued(folder: Path, job: list[str] | None) -> bool:
 
 
 def requeue_on_signal() -> None:
-    """As Lightning does, but with no checkpoint from the middle of a step, which another run in that folder would load."""
+    """As Lightning does, but with no checkpoint from mid-step, which another run in that folder would load."""
 
     def requeue(*_: object) -> None:
         array = [os.environ.get(f"SLURM_ARRAY_{part}_ID") for part in ("JOB", "TASK")]

@@ -90,7 +90,10 @@ def _show_library_messages() -> None:
 
 def _one_line(error: Exception) -> str | None:
     if isinstance(error, OSError) and error.errno in _FULL_DISK:
-        return f"the disk is full ({error.strerror}). Earlier files and checkpoints are intact; free some space, and try again or --resume"
+        return (
+            f"the disk is full ({error.strerror}). Earlier files and checkpoints are intact; "
+            "free some space, and try again or --resume"
+        )
     if isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error))):
         return f"this does not fit in memory ({first_line(error)[-160:]}); use a smaller batch, network or data set"
     return " ".join(str(error).splitlines()) if isinstance(error, ValueError | OSError | DivergenceError) else None

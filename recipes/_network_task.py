@@ -39,7 +39,7 @@ _PAPER_WIDTHS = {
     "small": {"translator": [256, 256], "generator": [128, 256, 256]},
     "paper": {"translator": [1024, 1024], "generator": [256, 512, 1024]},
 }
-_BATCH_AND_STEPS = {"small": (256, 1000), "paper": (2048, 10_000), "standard": (1024, 1500), "optimal": (256, 5000)}
+_BATCH_AND_STEPS = {"small": (256, 1000), "paper": (2048, 10_000), "standard": (1024, 1500), "optimal": (256, 4000)}
 _BATCH_AND_STEPS_WITH_FEATURES = (256, 7000)
 
 
@@ -52,7 +52,8 @@ def add_network_flags(parser: ArgumentParser) -> None:
         "--preset",
         choices=["auto", *_BATCH_AND_STEPS],
         default="auto",
-        help="standard, the default, corrects a closed form; optimal moves rows least; small and paper are the paper's method",
+        help="standard, the default, corrects a closed form; optimal moves rows least; "
+        "small and paper are the paper's method",
     )
     parser.add_argument("--batch-size", type=int | None, help="the global batch, over all devices")
     parser.add_argument("--hidden", type=int, nargs="+", help="the network's hidden widths")

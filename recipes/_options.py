@@ -67,7 +67,8 @@ def check_fits(what: str, values: int) -> None:
     """Refuse at once what would exhaust the memory only later, when the folder has been changed."""
     if hasattr(os, "sysconf") and 4 * values > (memory := os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")):
         raise ValueError(
-            f"{what} needs about {4 * values / 2**30:,.0f} GiB of memory, and this machine has {memory / 2**30:.0f}; make it smaller"
+            f"{what} needs about {4 * values / 2**30:,.0f} GiB of memory, "
+            f"and this machine has {memory / 2**30:.0f}; make it smaller"
         )
 
 

@@ -64,16 +64,15 @@ def log(trainer: Trainer, found: Mapping[str, Quality]) -> None:
     }
     for logger in trainer.loggers:
         logger.log_metrics(values, trainer.global_step)
-        if hasattr(writer := getattr(logger, "experiment", None), "add_text"):
-            writer.add_text(
-                "report", "\n".join(f"    {line}" for line in table(found).splitlines()), trainer.global_step
-            )
+        if add_text := getattr(getattr(logger, "experiment", None), "add_text", None):
+            add_text("report", "\n".join(f"    {line}" for line in table(found).splitlines()), trainer.global_step)
         logger.finalize("success")
 
 
 def table(found: Mapping[str, Quality]) -> str:
     lines = [
-        f"{'On held-out rows':<18}{'C2ST, 50% is best':<24}{'W2':>10}{'SW2':>10}{'worst column':>14}{'displacement':>14}"
+        f"{'On held-out rows':<18}{'C2ST, 50% is best':<24}{'W2':>10}{'SW2':>10}"
+        f"{'worst column':>14}{'displacement':>14}"
     ]
     for name, one in found.items():
         accuracy = (

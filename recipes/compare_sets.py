@@ -1,4 +1,4 @@
-"""Are two unlabelled sets the same? If not, by how much do they differ, and where? By default, the digits' 3s and 8s."""
+"""Are two unlabelled sets the same? If not, by how much and where do they differ? The demo is the digits' 3s and 8s."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -65,7 +65,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         return
     run.record.columns = sets.columns
     run.begin()
-    run.save_table("columns.csv", [["column", "score", "p_value", "shift"], *found.columns])
+    run.save_table("columns.csv", [["column", "score", "p_value", "shift", "spread"], *found.columns])
     if sets.pictures is None:
         run.save_figure("columns.png", _histograms(sets, found, names))
     else:
@@ -106,11 +106,11 @@ def _read(options: Options) -> _Sets:
         if options.encoder is None:
             return _Sets([one.points for one in read], None, _as_pictures([one.points for one in read]))
         pictures = _as_pictures([one.points for one in read])
-    pooled = torch.cat(pictures) if isinstance(pictures[0], Tensor) else [*pictures[0], *pictures[1]]  # type: ignore[arg-type]
+    pooled = torch.cat(pictures) if isinstance(pictures[0], Tensor) else [*pictures[0], *pictures[1]]
     if options.encoder is not None:
-        rows = encode_pictures(pooled, make_encoder(options, pooled))  # type: ignore[arg-type]
+        rows = encode_pictures(pooled, make_encoder(options, pooled))
     else:
-        rows = pooled if isinstance(pooled, Tensor) else read_pictures(pooled, picture_side(options, pooled)) / 255  # type: ignore[arg-type]
+        rows = pooled if isinstance(pooled, Tensor) else read_pictures(pooled, picture_side(options, pooled)) / 255
     return _Sets(list(rows.split(list(map(len, pictures)))), None, pictures)
 
 
@@ -127,12 +127,17 @@ def _report(found: Comparison, are_pictures: bool) -> str:
     differs = found.p_value < _LEVEL
     lines = [
         f"{'The sets differ' if differs else 'No difference was found'}: p = {found.p_value:.3g}.",
-        f"SW2 is {found.sw2:.4g}{', in rescaled columns' * found.rescaled}. Equal sets of these sizes would give {found.floor:.4g}, so the excess is {found.excess:.3g}.",
+        f"SW2 is {found.sw2:.4g}{', in rescaled columns' * found.rescaled}. "
+        f"Equal sets of these sizes would give {found.floor:.4g}, so the excess is {found.excess:.3g}.",
         f"A classifier's accuracy: {found.classifier or 'not measurable with under 30 rows'}.",
     ]
     if are_pictures:
         return "\n".join([*lines, "ends.png shows the pictures at the ends of the most telling slice."])
-    named = [f"{one.name} (mean {one.shift:+.2f} sd)" for one in found.columns if one.p_value < _LEVEL]
+    named = [
+        f"{one.name} (mean {one.shift:+.2f} sd, spread {one.spread:.2f} times)"
+        for one in found.columns
+        if one.p_value < _LEVEL
+    ]
     more = f", and {len(named) - _SHOWN_COLUMNS} more in columns.csv" * (len(named) > _SHOWN_COLUMNS)
     return "\n".join([*lines, f"Columns that differ: {', '.join(named[:_SHOWN_COLUMNS]) or 'none by itself'}{more}."])
 

@@ -60,8 +60,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     check_count("--epochs", options.epochs)
     name, source, target, test = _read_sets(options)
     flow = DatasetFlow(
-        *source,
-        *target,
+        source.points,
+        source.labels,
+        target.points,
+        target.labels,
         distance=options.method,
         distance_options={"projection": options.projection},
         **{key: options[key] for key in ("num_slices", "lr", "seed")},
@@ -106,7 +108,8 @@ def _read_sets(options: Options) -> tuple[str, Labelled, Labelled, Labelled]:
         return "three rings", *three_rings(seed=options.seed), three_rings(seed=options.seed + 1)[1]
     if not (options.source and options.target):
         raise ValueError("give both --source and --target, or neither for the rings")
-    reading = {name: options[name] for name in ("download", "image_size", "seed")} | {"choice": column_choice(options)}
+    reading = {name: options[name] for name in ("download", "image_size", "seed")}
+    reading["choice"] = column_choice(options)
     source = open_labelled(options.source, shots=options.per_class, **reading)
     target = open_labelled(options.target, shots=options.shots, **reading)
     match_columns([source, target])

@@ -31,7 +31,8 @@ def column_units(*clouds: Tensor, ratio: float = COLUMN_RATIO) -> Tensor:
     varies = spreads > 0
     if not varies.any() or (widest := spreads[varies].max() / spreads[varies].min()) <= ratio:
         return torch.ones_like(spreads)
-    power = 1 - torch.tensor(ratio).log() / widest.log()
+    # The further past the limit, the surer it is that the columns are in different units, and the less is left.
+    power = 1 - (ratio**2 / widest).clamp_min(ratio**0.5).log() / widest.log()
     return torch.where(varies, (spreads / spreads[varies].median()) ** power, 1.0)
 
 
@@ -134,10 +135,7 @@ def _leading_axes(centred: Tensor) -> Tensor:
 
 
 def _covariance(centred: Tensor, axes: Tensor | None, target: Symmetric | None) -> Symmetric:
-    """Correlations are shrunk towards 0, by the rule of Chen et al.
-
-    (2010), so that few rows give no empty direction.
-    """
+    """Correlations are shrunk towards 0 (Chen and others, 2010), so that few rows give no empty direction."""
     count, dim = centred.shape
     inside = centred if axes is None else centred @ axes
     core = inside.T @ inside / max(1, count - 1)

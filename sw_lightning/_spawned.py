@@ -41,6 +41,9 @@ class _Parcel:
     def __init__(self, receiver: int, packed: bytes) -> None:
         self._contents = receiver, packed
 
+    def __deepcopy__(self, memo: object) -> "_Parcel":
+        return self  # Lightning copies the state in the worker, which must not count as arrival
+
     def __reduce__(self) -> tuple[Callable[[int, bytes], None], tuple[int, bytes]]:
         return _deliver, self._contents
 

@@ -1,5 +1,6 @@
 """Where a text table's separator, header and first row are, judged from its first lines."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from sw_lightning.files._lines import SPACES, cells_of, records
 _SEPARATORS = ("\t", ";", "|", ",", SPACES)
 _JUDGED_LINES, _JUDGED_CELLS = 40, 20_000
 _FAR_SPREADS = 10
+_OPEN_CELL = re.compile(r'(^|[\t,;|] *|["\d] +)"([^"]|"")*$')
 
 Record = tuple[int, list[str]]
 
@@ -61,11 +63,15 @@ def _joined(lines: Sequence[str]) -> list[str]:
     """With the lines of a short quoted cell put together again."""
     joined, index = [], 0
     while index < len(lines):
-        ends = (end for end in range(index + 1, index + 6) if "".join(lines[index:end]).count('"') % 2 == 0)
-        end = next(ends, index + 1)
+        ends = (end for end in range(index + 1, index + 6) if _quotes(lines[index:end]) % 2 == 0)
+        end = next(ends, index + 1) if _OPEN_CELL.search(lines[index]) else index + 1
         joined.append("\n".join(lines[index:end]))
         index = end
     return joined
+
+
+def _quotes(lines: Sequence[str]) -> int:
+    return "".join(lines).replace('\\"', "").count('"')
 
 
 def _separator(lines: Sequence[str]) -> tuple[str, int]:

@@ -125,7 +125,8 @@ def _feature_places(table: Table, dim: int, columns: Sequence[str] | None, choic
     places = assign_roles(table, choice, False).features
     if len(places) != dim:
         raise ValueError(
-            f"it has the {len(places)} features {shortened(list(map(table.title, places)))}, and the model takes {dim}; "
+            f"it has the {len(places)} features {shortened(list(map(table.title, places)))}, "
+            f"and the model takes {dim}; "
             "choose with --columns or --ignore"
         )
     return places

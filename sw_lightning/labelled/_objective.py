@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -48,7 +49,8 @@ class DatasetObjective:
         self._distance = distance if callable(distance) else choose("distance", distance, METHODS)
         self._slicing = Slicing(**options or {})
         self._source = LabelledSet(source, source_labels, ("source", "source_labels"))
-        self._target = None if target is None else LabelledSet(target, target_labels, ("target", "target_labels"))
+        given = () if target_labels is None else target_labels
+        self._target = None if target is None else LabelledSet(target, given, ("target", "target_labels"))
         if self._target is not None:
             sets = comparable([self._source, self._target])
             if isinstance(self._distance, str):
@@ -87,5 +89,6 @@ class DatasetObjective:
     def matched_labels(self, points: Tensor, max_per_class: int | None = None) -> list[Hashable]:
         """A target label for each of ``points``, with the classes paired by ``match_classes``."""
         target = self._given_target()
-        match = match_classes(points, self.labels, target.points.cpu(), target.labels(), max_per_class=max_per_class)
+        own, theirs = np.array(self.labels, object), np.array(target.labels(), object)
+        match = match_classes(points, own, target.points.cpu(), theirs, max_per_class=max_per_class)
         return [match.labels[label] for label in self.labels]

@@ -69,16 +69,21 @@ def sharded_clouds(
     """Agree with the other ranks on sizes, dtype and gradients. Bad input on any rank raises on all."""
     clouds = [as_tensor(x), as_tensor(y)]
     device = clouds[0].device
-    weights, problem = [x_weights, y_weights], ""
+    weights, problem = list[Tensor | None]((None, None)), ""
     try:
         check_clouds(clouds[0], clouds[1], allow_empty=True)
         for side, name in enumerate("xy"):
-            if weights[side] is not None:
-                weights[side] = as_weights(f"{name}_weights", weights[side], len(clouds[side]), device)
+            if (raw := (x_weights, y_weights)[side]) is not None:
+                weights[side] = as_weights(f"{name}_weights", raw, len(clouds[side]), device)
         facts = [0, clouds[0].shape[1], working_dtype(*clouds) == torch.float64]
         for cloud, cloud_weights in zip(clouds, weights, strict=True):
             weighted = cloud_weights is not None
-            facts += [len(cloud), cloud.requires_grad, weighted, weighted and cloud_weights.requires_grad]
+            facts += [
+                len(cloud),
+                cloud.requires_grad,
+                weighted,
+                cloud_weights is not None and cloud_weights.requires_grad,
+            ]
     except ValueError as error:
         facts, problem = [1] + [0] * 10, str(error)
     failed, dims, doubles, *sides = zip(*group.gather_integers(facts, device), strict=True)
@@ -99,7 +104,8 @@ def sharded_clouds(
         if any(given):
             if any(size and not has_weights for size, has_weights in zip(sizes, given, strict=True)):
                 raise ValueError(f"{name}_weights is given on some ranks only; give it on all or on none")
-            own = torch.zeros(0, dtype=widest_float(device), device=device) if weights[side] is None else weights[side]
+            if (own := weights[side]) is None:
+                own = torch.zeros(0, dtype=widest_float(device), device=device)
             gathered = group.gather_rows(_joining_backward(own, any(weights_need_gradient)), sizes)
             weights[side] = normalised_weights(f"{name}_weights", gathered, sum(sizes), device)
             if not gathered.all():

@@ -83,7 +83,7 @@ class _Batch(Clouds):
     def _largest_gap(self, directions: Tensor) -> Tensor:
         return largest_slice_gap(*self._local, directions, self._matching)
 
-    def _refuse(self, *_: object) -> NoReturn:
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
         raise _ReadsData
 
     _whole = _rows = _costs = _attached_points = _weights = _refuse

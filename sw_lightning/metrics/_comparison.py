@@ -31,12 +31,14 @@ class ColumnDifference(NamedTuple):
         score: Its test statistic, as a multiple of the mean over all divisions of the pooled rows.
         p_value: The chance that any column would score as high, were the sets the same.
         shift: The second set's mean less the first's, in pooled standard deviations.
+        spread: The second set's standard deviation over the first's.
     """
 
     name: str
     score: float
     p_value: float
     shift: float
+    spread: float
 
 
 @dataclass(frozen=True)
@@ -179,6 +181,7 @@ def _column_differences(
     if names is not None and len(names) != len(scores):
         raise ValueError(f"names has {len(names)} entries, and the sets have {len(scores)} columns")
     shifts = ((pooled[n:].mean(0) - pooled[:n].mean(0)) / pooled.std(0, correction=0).clamp_min(1e-30)).tolist()
+    spreads = (pooled[n:].std(0, correction=0) / pooled[:n].std(0, correction=0)).nan_to_num(1, torch.inf).tolist()
     largest = scores.max(0)
     return [
         ColumnDifference(
@@ -186,6 +189,7 @@ def _column_differences(
             float(scores[place, 0]),
             float((largest >= scores[place, 0]).mean()),
             shifts[place],
+            spreads[place],
         )
         for place in np.argsort(-scores[:, 0], kind="stable").tolist()
     ]

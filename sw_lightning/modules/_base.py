@@ -132,7 +132,7 @@ class SWModule(StoredModule):
         """
         later = [self._session.draws] if self._session.draws else []
         self._session.draws += 1
-        keys = (self.seed, "noise", self.training, self._progress.batches, group.rank(), *later)
+        keys: list[int | str] = [self.seed, "noise", self.training, self._progress.batches, group.rank(), *later]
         dtype = next((weight.dtype for weight in self.parameters()), torch.get_default_dtype())
         return Draws(derived_generator(*keys, device=self.device), dtype, self.device).normal(count, dim)
 
@@ -152,7 +152,7 @@ class SWModule(StoredModule):
         return self._guard.state.back_offs
 
     def configure_optimizers(self) -> Any:
-        trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
+        trained: list[Tensor] = [parameter for parameter in self.parameters() if parameter.requires_grad]
         if self._make_optimizer is None:
             optimizer, automatic = self._own_optimizer(trained), True
         else:
@@ -334,4 +334,7 @@ class SWModule(StoredModule):
         self.log("test_loss", self.loss(*self._pair(batch)[:4]), batch_size=1, sync_dist=True)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_session": Session()}
+        return {**super().__getstate__(), "_session": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({**state, "_session": Session()})

@@ -63,8 +63,8 @@ class Flow(SWModule):
         (optimizer[0] if isinstance(optimizer, list) else optimizer).step()
         self._observation = None
         for config in self.trainer.lr_scheduler_configs:
-            config.scheduler.step()
+            self.lr_scheduler_step(config.scheduler, None)
 
     # A flow has nothing to validate, and Lightning would ask for a loader if these were overridden.
-    validation_step = LightningModule.validation_step
-    test_step = LightningModule.test_step
+    validation_step = LightningModule.validation_step  # type: ignore[assignment]
+    test_step = LightningModule.test_step  # type: ignore[assignment]

@@ -1,7 +1,8 @@
 """The closed-form start of the presets, and the coordinates that their networks and losses work in.
 
 *Standard* rows are centred, in column units, and scaled so that the target's mean variance is 1. The loss sees them
-half whitened: uniform slices hardly notice narrow directions, while full whitening gives noise as much say as signal.
+whitened, since uniform slices hardly notice narrow directions. Many columns are only half whitened, since most of their
+narrow directions are noise, which would outvote the signal.
 """
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 
 from sw_lightning._gaussians import Moments, SymmetricMap, fit_moments
 
-_HALF_WHITE = 0.25
+_MOST_WHITE, _LEAST_HALF_WHITE = 8, 32
 
 
 class Frame(nn.Module):
@@ -32,7 +33,7 @@ class Frame(nn.Module):
         _assign(self.units, moments.units)
         _assign(self.varies, moments.varies)
         _assign(self.target_centre, moments.means[-1])
-        view = moments.covariances[-1].whitening(_HALF_WHITE)
+        view = moments.covariances[-1].whitening(_whitening_power(len(self.units)))
         self.view.assign(view)
         self.outlet.assign(view.power(-1))
         return moments
@@ -66,7 +67,7 @@ class TranslatorFrame(Frame):
         source, target = moments.covariances
         _assign(self.source_centre, moments.means[0])
         self.start.assign(source.map_to(target))
-        self.inlet.assign(source.whitening(_HALF_WHITE))
+        self.inlet.assign(source.whitening(_whitening_power(len(self.units))))
         return moments
 
     def standard_inputs(self, inputs: Tensor) -> Tensor:
@@ -111,6 +112,10 @@ class GeneratorFrame(Frame):
 
     def moved(self, standard: Tensor, network: nn.Module) -> Tensor:
         return standard @ self.start + self.outlet(network(standard))
+
+
+def _whitening_power(dim: int) -> float:
+    return 0.25 + 0.25 * min(1, max(0, (_LEAST_HALF_WHITE - dim) / (_LEAST_HALF_WHITE - _MOST_WHITE)))
 
 
 def _assign(buffer: Tensor, value: Tensor) -> None:

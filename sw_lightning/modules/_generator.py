@@ -29,7 +29,7 @@ class SWGenerator(NetworkModule):
     Args:
         dim: d.
         hidden: The default network's hidden widths. None takes the preset's.
-        preset: "standard" adds a network to the target's Gaussian, takes columns in any units, half whitens the loss,
+        preset: "standard" adds a network to the target's Gaussian, takes columns in any units, whitens the loss,
             uses learned slices and Adam, and samples with the weights that did best on validation rows. None is the
             paper's network, which starts near the first batch's mean.
         noise_dim: The noise's dimension. None is 8, or with a preset d, held between 8 and 512.

@@ -122,7 +122,7 @@ class NetworkModule(SWModule):
         return rows.flatten(1) if self._checks_width else rows
 
     def clouds(self, batch: Any) -> CloudPair:
-        """The outputs and the target. With a preset, both are centred, scaled and half whitened."""
+        """The outputs and the target. With a preset, both are centred, scaled and whitened."""
         inputs, target, *weights = self._unpack(batch)
         if self.frame is None:
             return CloudPair(self(inputs).flatten(1), target.flatten(1), *weights)

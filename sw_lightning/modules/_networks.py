@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -66,7 +67,7 @@ class Potential(nn.Module):
         for layer, square, (inputs, root) in reversed(list(zip(self.layers, self.squares, passed, strict=True))):
             gate = inputs.sigmoid()
             pulled = pulled * gate * (1 + inputs * (1 - gate))
-            gradient = torch.addmm(gradient, pulled * root, square.weight, alpha=2)
+            gradient = torch.addmm(gradient, pulled * root, cast(Tensor, square.weight), alpha=2)
             pulled = pulled @ layer.weight
         return value, gradient + pulled
 

@@ -22,7 +22,8 @@ def users_optimizer(make: OptimizerCallable, parameters: list[Tensor], lr: float
     kind = make.func if isinstance(make, partial) else make
     if isinstance(kind, type) and "lr" not in getattr(make, "keywords", {}):
         if not isinstance(lr, str) or issubclass(kind, SGD):
-            return partial(make, lr=UNIT_RATE if isinstance(lr, str) else lr)(parameters), isinstance(lr, str)
+            rate = {"lr": UNIT_RATE if isinstance(lr, str) else lr}
+            return make(parameters, **rate), isinstance(lr, str)
         return make(parameters), False
     optimizer = make(parameters)
     if not isinstance(optimizer, Optimizer):

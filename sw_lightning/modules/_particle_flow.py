@@ -170,7 +170,8 @@ class ParticleFlow(Flow):
         self.trainer.should_stop |= self.converged
 
     def _target_of(self, batch: Any) -> tuple[Tensor, Tensor | None]:
-        target, weights = (*batch, None)[:2] if isinstance(batch, list | tuple) else (batch, None)
+        target, *rest = batch if isinstance(batch, list | tuple) else [batch]
+        weights = rest[0] if rest else None
         return self._in_units(as_tensor(target).flatten(1).to(self.particles)), weights
 
     def _in_units(self, points: Tensor) -> Tensor:

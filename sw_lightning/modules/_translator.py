@@ -19,7 +19,8 @@ from sw_lightning.slicers import Slicer
 
 # SW does not care which row goes where, so displacement is penalised: firmly while the map forms, and then barely.
 _FIRST_PENALTY, _LAST_PENALTY, _ENDLESS_PENALTY_STEPS = 0.01, 0.001, 2000
-_SEMI_DUAL_WEIGHT = 10.0
+# The semi-dual finds the optimal map, but is biased by its inexact maximum, so SW gets the last word.
+_FIRST_SEMI_DUAL, _LAST_SEMI_DUAL = 10.0, 0.3
 
 
 class ResidualTranslator(NetworkModule):
@@ -31,7 +32,7 @@ class ResidualTranslator(NetworkModule):
     Args:
         dim: d.
         hidden: The default network's hidden widths. None takes the preset's.
-        preset: "standard" adds a network to the Gaussian map, takes columns in any units, half whitens the loss,
+        preset: "standard" adds a network to the Gaussian map, takes columns in any units, whitens the loss,
             penalises displacement, and predicts with the weights that did best on validation rows. "optimal" does the
             same with the gradient of a potential, trained by Adam to move points least. None is the paper's
             ``T(z) = z + f(z)``, with batch norm and two layers of 1,024.
@@ -108,11 +109,12 @@ class ResidualTranslator(NetworkModule):
         return network((inputs - self.centre) / self.input_unit if self._checks_width else inputs)
 
     def _penalty(self, standard: Tensor, moved: Tensor, target: Tensor) -> Tensor:
-        if isinstance(self.frame, PotentialFrame) and isinstance(self.network, Potential):
-            with full_precision(self.device):
-                return _SEMI_DUAL_WEIGHT * semi_dual(self.frame, self.network, standard, target)
         steps = self._session.total_steps
         progress = min(1.0, self.global_step / (steps if steps < math.inf else _ENDLESS_PENALTY_STEPS))
+        if isinstance(self.frame, PotentialFrame) and isinstance(self.network, Potential):
+            weight = _FIRST_SEMI_DUAL * (_LAST_SEMI_DUAL / _FIRST_SEMI_DUAL) ** progress**2
+            with full_precision(self.device):
+                return weight * semi_dual(self.frame, self.network, standard, target)
         return _FIRST_PENALTY * (_LAST_PENALTY / _FIRST_PENALTY) ** progress * (moved - standard).square().mean()
 
     def _standardise(self, inputs: Tensor, target: Tensor) -> None:

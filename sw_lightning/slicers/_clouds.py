@@ -61,7 +61,8 @@ class Clouds:
 
     def feature_costs(self, features: Tensor) -> Tensor:
         """W_p^p (no root) along each column of ``features`` (n + m, F), whose rows are those of x and then of y."""
-        return line_costs(*features.T.split(self.sizes, dim=1), self._constant_matching())
+        of_x, of_y = features.T.split(self.sizes, dim=1)
+        return line_costs(of_x, of_y, self._constant_matching())
 
     def gradient(self, objective: Callable[[Tensor], Tensor], point: Tensor) -> Tensor:
         """The gradient of a scalar ``objective`` at ``point``, also under ``no_grad`` and in validation."""

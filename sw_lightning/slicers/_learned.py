@@ -35,7 +35,7 @@ class LearnedSlicer(UniformSlicer):
         num_features: int = 8,
         weight: float = 0.05,
         width: int = 128,
-        noise: float = 0.3,
+        noise: float = 0.4,
         step_size: float = 2e-3,
     ) -> None:
         super().__init__()

@@ -16,7 +16,7 @@ Cloud = tuple[Tensor, Tensor]
 def wasserstein_bound(
     x: Array, y: Array, *, x_weights: Array | None = None, y_weights: Array | None = None, block: int = 1000
 ) -> float:
-    """A number that W_2 (rooted) does not exceed: the cost of a coupling that is optimal within blocks of nearby points.
+    """An upper bound on W_2 (rooted): the cost of a coupling that is optimal within blocks of nearby points.
 
     A second coupling first pairs the points that are each other's nearest, and the cheaper one counts. So the bound is
     tight for clouds that nearly coincide, as at the end of a flow, and exact for clouds that fit in one block.

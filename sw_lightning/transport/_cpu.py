@@ -12,7 +12,7 @@ from sw_lightning.transport._matching import Matching
 _VALUES_PER_THREAD = 2**15
 # Longer rows leave too few bits of a 32-bit key for the value.
 _LONGEST_FOR_SHORT_KEYS = 2**15
-_INTEGERS = {4: np.empty(0, np.int32), 8: np.empty(0, np.int64)}
+_INTEGERS: dict[int, np.ndarray] = {4: np.empty(0, np.int32), 8: np.empty(0, np.int64)}
 _EQUAL_WEIGHTS = np.empty((1, 0))
 
 
@@ -57,7 +57,7 @@ def solve_narrow(
         solve_clouds(*clouds, share, *settings, costs[own], slopes[0][own], slopes[1][own], *span, *types)
 
     in_parts(work, parts)
-    cost = torch.from_numpy((costs.sum(0) / len(slices)).astype(slices.dtype).reshape(x.shape[:-2]))
+    cost = torch.from_numpy((costs.sum(0) / len(slices)).reshape(x.shape[:-2])).to(x.dtype)
     totals = [(total[0] if sums == 1 else total.sum(0)).swapaxes(1, 2) for total in slopes]
     return cost, [
         torch.from_numpy(total if x.ndim > 2 else total[0]) if need else None

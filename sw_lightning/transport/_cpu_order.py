@@ -132,7 +132,7 @@ def _mend(
     words[len(words) - 1] = 0
     for i in range(count - 1):
         wrong[i] = part[i] > later[i]
-    done = 0
+    done = np.intp(0)
     for word in range(len(words)):
         flags = words[word]  # faults are rare, so eight places are skipped at once
         while flags:

@@ -12,8 +12,8 @@ class GaussianMap:
     """The optimal map between Gaussians with two clouds' moments: ``T(x) = m' + A (x - m)``.
 
     ``A = S^(-1/2) (S^(1/2) S' S^(1/2))^(1/2) S^(-1/2)``. Correlations are shrunk by at least 1%, and by more where rows
-    are few. If one column's spread is over 30 times another's, the map is optimal in units that bring that ratio down
-    to 30. Past 1,024 columns, covariances are kept along 512 principal axes and as one variance for the rest.
+    are few. If one column's spread is over 30 times another's, the map is optimal in units that bring that ratio
+    under 30. Past 1,024 columns, covariances are kept along 512 principal axes and as one variance for the rest.
 
     Args:
         source: Shape (n, d).

@@ -61,7 +61,8 @@ def _solve_chunks(
     """
     (count, dim), chunk = directions.shape, _chunk(x, y)
     if dim < NARROW and x.is_cpu and (cpu := cpu_kernels()) is not None:
-        return *cpu.solve_narrow(x, y, directions, matching, needed), False
+        cost, gradients = cpu.solve_narrow(x, y, directions, matching, needed)
+        return cost, gradients, False
     if count <= chunk and (dim >= min(count, WIDE) or not x.is_cpu):
         a, b = project(directions, x), project(directions, y)
         cost = solver(a, b, matching, *needed).mean(-1)

@@ -52,7 +52,7 @@ def test_chunks_of_slices_change_nothing(monkeypatch, backend, slicer):
         return SlicedWassersteinLoss(slicer, seed=1, backend=backend)(x, y)
 
     whole = with_gradients(loss, *clouds(40, 31))
-    monkeypatch.setattr(_slices, "_CPU_CHUNK_VALUES", 1)
+    monkeypatch.setattr(_slices, "slices_per_chunk", lambda *_: 1)
     torch.testing.assert_close(with_gradients(loss, *clouds(40, 31)), whole)
 
 

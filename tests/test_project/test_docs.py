@@ -45,7 +45,10 @@ def test_examples_run(found, monkeypatch):
     run(found, monkeypatch)
 
 
-@pytest.mark.parametrize("name", ["README", *(f"docs/{page}" for page in ("callback", "conventions", "datasets", "rates", "recipes", "slicers"))])
+@pytest.mark.parametrize(
+    "name",
+    ["README", *(f"docs/{page}" for page in ("callback", "conventions", "datasets", "rates", "recipes", "slicers"))],
+)
 def test_the_released_examples_run_unchanged(name, monkeypatch):
     shown = subprocess.run(["git", "-C", ROOT, "show", f"{RELEASE}:{name}.md"], capture_output=True, text=True)
     if shown.returncode:
@@ -54,7 +57,9 @@ def test_the_released_examples_run_unchanged(name, monkeypatch):
     run(blocks(shown.stdout, "python"), monkeypatch)
 
 
-@pytest.mark.parametrize("page", [page for name, page in PAGES.items() if "reference" not in name], ids=lambda page: page.stem)
+@pytest.mark.parametrize(
+    "page", [page for name, page in PAGES.items() if "reference" not in name], ids=lambda page: page.stem
+)
 def test_links_and_named_scripts_exist(page):
     text = page.read_text()
     linked = [page.parent / target for target in re.findall(r"\]\(([^)#:]+)(?:#[^)]*)?\)", text)]
@@ -67,4 +72,8 @@ def test_every_public_name_is_in_the_reference_with_a_docstring():
     assert packages == {page.stem for page in ROOT.glob("docs/reference/*.md")}
     for module in (importlib.import_module(f"sw_lightning.{package}") for package in packages):
         public = {name: getattr(module, name) for name in module.__all__}
-        assert [name for name, one in public.items() if (inspect.isfunction(one) or inspect.isclass(one)) and not one.__doc__] == []
+        assert [
+            name
+            for name, one in public.items()
+            if (inspect.isfunction(one) or inspect.isclass(one)) and not one.__doc__
+        ] == []

@@ -41,7 +41,10 @@ def test_a_wheel_runs_on_two_devices_beside_a_projects_own_packages():
     assert json.loads(Path("runs/translate/1/summary.json").read_text())["steps"] == 5
     # A plain install has none of the extras.
     Path("sitecustomize.py").write_text(f"import sys; sys.modules.update(dict.fromkeys({EXTRAS}))")
-    for arguments in (["apply", "runs/translate/1", "--input", "a.npy", "--output", "b.csv"], ["compare", "a.npy", "b.csv"]):
+    for arguments in (
+        ["apply", "runs/translate/1", "--input", "a.npy", "--output", "b.csv"],
+        ["compare", "a.npy", "b.csv"],
+    ):
         subprocess.run(["site/bin/sw-lightning", *arguments], env=environment, check=True)
     assert json.loads(Path("runs/compare/1/summary.json").read_text())["rows"] == [100, 100]
 

@@ -1,14 +1,13 @@
 """What earlier releases wrote keeps opening. The fixtures are never rewritten."""
 
-import pandas as pd
-from support import command, refusal
 import json
 import shutil
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
-from support import ROOT, recipe
+from support import ROOT, command, recipe, refusal
 
 from sw_lightning import DatasetFlow, ParticleFlow, ResidualTranslator, SWGenerator
 
@@ -62,7 +61,9 @@ def test_a_config_of_format_1_keeps_its_method():
     assert recipe("flow", "--config", FIXTURES / "format-1/flow/config.yaml")["settings"]["raw_units"]
     old = json.loads((FIXTURES / "format-1/generate/summary.json").read_text())
     new = recipe("generate", "--config", FIXTURES / "format-1/generate/config.yaml", out="again")
-    assert new["kept_step"] is None and (new["sw2"], new["sw2_floor"]) == pytest.approx((old["sw2"], old["sw2_floor"]), rel=1e-3)
+    assert new["kept_step"] is None and (new["sw2"], new["sw2_floor"]) == pytest.approx(
+        (old["sw2"], old["sw2_floor"]), rel=1e-3
+    )
 
 
 def test_released_runs_on_tables_go_on_and_a_misread_is_named(capsys):

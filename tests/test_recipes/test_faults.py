@@ -101,7 +101,9 @@ def test_an_existing_run_is_never_silently_overwritten(capsys):
 
 
 def test_a_saved_config_repeats_a_run_and_flags_override_it():
-    first = recipe("translate", *FLAGS, "--steps", 10, "--slicer", "rpsw", "--slicer-options", "{kappa: 5}")
+    first = recipe(
+        "translate", *FLAGS, "--steps", 10, "--preset", "small", "--slicer", "rpsw", "--slicer-options", "{kappa: 5}"
+    )
     assert recipe("translate", "--config", "out/config.yaml", out="again")["sw2"] == first["sw2"]
     assert recipe("translate", "--config", "out/config.yaml", "--seed", 1, out="other")["sw2"] != first["sw2"]
 

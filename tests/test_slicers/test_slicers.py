@@ -57,7 +57,8 @@ def test_the_sum_convention_takes_the_published_step(name):
 @pytest.mark.parametrize("name", ["maxsw", "maxksw", "dsw", "imsw", "vimsw", "ebsw"])
 def test_defaults_are_blind_to_size_and_scale(name):
     x, y = clouds()
-    torch.testing.assert_close(slices_of(name, 1e3 * x.repeat(5, 1), 1e3 * y.repeat(5, 1)), slices_of(name, x, y))
+    large, plain = slices_of(name, 1e3 * x.repeat(5, 1), 1e3 * y.repeat(5, 1)), slices_of(name, x, y)
+    torch.testing.assert_close([large.directions, large.slice_weights], [plain.directions, plain.slice_weights])
 
 
 @pytest.mark.parametrize("law", ["power", "vmf"])
@@ -71,9 +72,9 @@ def test_original_dsw_learns_across_training_calls_only():
     loss = SlicedWassersteinLoss(make_slicer("dsw", form="original", step_size=3e-3), num_slices=30)
     values = [loss(x, y).item() for _ in range(20)]
     assert values[-1] > 3 * values[0] and not list(loss.parameters())
-    layer = loss.slicer.get_extra_state()["adam"]["layer"].clone()
+    layer = loss.slicer.get_extra_state().clone()
     loss.eval()(x, y)
-    assert torch.equal(layer, loss.slicer.get_extra_state()["adam"]["layer"])
+    assert torch.equal(layer, loss.slicer.get_extra_state())
 
 
 @pytest.mark.parametrize("d", [2, 3, 50])
