@@ -34,6 +34,7 @@ def is_blank(cells: Sequence[str]) -> bool:
 
 def find_layout(lines: Sequence[tuple[int, str]], header: bool | None) -> Layout:
     """``header`` says whether a first row of numbers is one. None decides, or refuses if it is in doubt."""
+    lines = [line for line in lines if not line[1].startswith(("sep=", '"sep='))]  # a hint for Excel
     filled = [line for _, line in lines if line.strip(" \t,;|") and not line.startswith("```")]
     if not filled:
         raise ValueError("it is empty")
@@ -91,6 +92,8 @@ def _separator(lines: Sequence[str]) -> tuple[str, int]:
 
 
 def _is_data(cells: Sequence[str], numeric: Sequence[int], width: int) -> bool:
+    if numbers.SPREADSHEET_ERROR.fullmatch(cells[0]):
+        return True
     if cells[0].startswith("#") and (len(cells) != width or 0 in numeric):
         return False
     if len(cells) != width:

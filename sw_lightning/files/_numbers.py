@@ -11,10 +11,20 @@ _PLAIN = re.compile(r"[-+]?((\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?|inf(inity)?)", 
 # Money, per cent and grouped digits. They mark a column as numbers, so that it is refused rather than left out.
 _DRESSED = re.compile(r"[-+(]?[$€£¥]?\s?\d+([.,'\s]\d{3})*([.,]\d+)?\s?[$€£¥%]?[-)]?")
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+_GROUPED_WITH_DECIMALS = re.compile(r"[-+]?[1-9]\d{0,2}([.,'\s])\d{3}(?:\1\d{3})*(?!\1)[.,]\d+")
+_ACCOUNTANTS_MINUS = re.compile(r"\((\d[\d.,]*[.,]\d+)\)|(\d[\d.,]*[.,]\d+)-")
+_TYPESET = {ord("\N{MINUS SIGN}"): ord("-")} | {full_width: full_width - 0xFEE0 for full_width in range(0xFF01, 0xFF5F)}
+SPREADSHEET_ERROR = re.compile(r"#(N/A|[A-Z/0_]+[!?])\s*")
 
 
 def tidied(cell: str) -> str:
-    return cell.strip().replace("\N{MINUS SIGN}", "-")
+    """Without the typesetting that can mean only one thing."""
+    cell = cell.strip().translate(_TYPESET)
+    if negative := _ACCOUNTANTS_MINUS.fullmatch(cell):
+        cell = f"-{negative[1] or negative[2]}"
+    if grouped := _GROUPED_WITH_DECIMALS.fullmatch(cell):
+        cell = cell.replace(grouped[1], "")
+    return cell
 
 
 def is_missing(cell: str) -> bool:

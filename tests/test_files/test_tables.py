@@ -167,3 +167,28 @@ def test_a_ragged_row_and_a_table_past_the_limit_are_refused(monkeypatch):
     Path("b.csv.gz").write_bytes(gzip.compress(b"1,2\n" * 1000))
     with pytest.raises(ValueError, match="past the limit"):
         read_points("b.csv.gz")
+
+
+@pytest.mark.parametrize(
+    ("separator", "cell", "value"),
+    [
+        (",", '"1,234.5"', 1234.5),
+        (";", "1.234.567,5", 1234567.5),
+        (";", "1\xa0234,5", 1234.5),
+        (",", "(180.5)", -180.5),
+        (",", "0.5-", -0.5),
+        (",", "\uff11\uff12\uff0e\uff15", 12.5),
+    ],
+)
+def test_typeset_numbers_that_mean_one_thing_are_read(separator, cell, value):
+    half = "0,5" if separator == ";" else "0.5"
+    rows = [f"sep={separator}", *(separator.join(row) for row in ("ab", (cell, half), (half, half), (half, half)))]
+    Path("a.csv").write_text("\n".join(rows), "utf-8")
+    assert read_rows("a.csv").points.tolist() == [[value, 0.5], [0.5, 0.5], [0.5, 0.5]]
+
+
+@pytest.mark.parametrize("error", ["#DIV/0!", "#N/A", "#NAME?"])
+def test_a_spreadsheets_error_in_the_first_cell_is_no_comment(error):
+    Path("a.csv").write_text(f"a,b\n{error},2.5\n1.5,2.5\n3.5,4.5\n")
+    with pytest.raises(ValueError, match="line 2"):
+        read_rows("a.csv")
