@@ -69,7 +69,7 @@ def test_validation_rows_are_in_no_batch_and_are_not_the_reported_ones():
 def test_training_that_only_harms_leaves_the_start_and_patience_ends_it():
     x, y = torch.randn(2, 600, 3)
     module = KINDS["standard"](optimizer=lambda parameters: torch.optim.SGD(parameters, 1e-9), patience=1)
-    spoil = LambdaCallback(on_train_batch_start=lambda *_: module.network[-1].bias.data.add_(0.005))
+    spoil = LambdaCallback(on_train_batch_end=lambda *_: module.network[-1].bias.data.add_(0.005))
     fitter, data = trainer(max_steps=1000, callbacks=[spoil]), CloudsDataModule(x, y)
     fitter.fit(module, data)
     assert fitter.global_step == 100 and module.kept_step == 0

@@ -12,7 +12,7 @@ import pytest
 from support import ROOT
 
 PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
-EXTRAS = ["pyarrow", "anndata", "onnx", "onnxscript", "transformers", "diffusers", "huggingface_hub"]
+EXTRAS = ["pyarrow", "anndata", "onnx", "onnxscript", "diffusers"]  # torchmetrics imports any transformers itself
 OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation"]
 
 
