@@ -132,11 +132,11 @@ def _mend(
     words[len(words) - 1] = 0
     for i in range(count - 1):
         wrong[i] = part[i] > later[i]
-    done = np.intp(0)
+    done = 0
     for word in range(len(words)):
         flags = words[word]  # faults are rare, so eight places are skipped at once
         while flags:
-            i = 8 * word + np.intp(trailing_zeros(flags) >> np.uint64(3))
+            i = 8 * word + np.intp(trailing_zeros(flags) >> np.uint64(3))  # type: ignore[assignment]
             flags &= flags - np.uint64(1)
             if i < done:
                 continue

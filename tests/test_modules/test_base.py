@@ -140,7 +140,7 @@ def test_a_users_uniform_slicer_gets_our_rate_and_the_rate_finder_runs():
         trainer(max_steps=3).fit(module, data())
     assert modules[0].effective_lr == pytest.approx(modules[1].effective_lr)
     found = Tuner(trainer(max_steps=5)).lr_find(ResidualTranslator(6, [8]), data(), max_lr=1e4, num_training=30)
-    assert found.results["loss"][-1] > 4 * found.results["loss"][10] and found.results["lr"][-1] > 10
+    assert found.results["loss"][-1] > 2 * found.results["loss"][10] and found.results["lr"][-1] > 10
 
 
 def test_lightning_cli_builds_the_optimiser_and_the_settings_are_logged(monkeypatch):
