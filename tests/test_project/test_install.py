@@ -13,6 +13,11 @@ from support import ROOT
 
 PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
 EXTRAS = ["pyarrow", "anndata", "onnx", "onnxscript", "diffusers"]  # torchmetrics imports any transformers itself
+HIDING_EXTRAS = f"""
+from importlib.machinery import PathFinder
+find = PathFinder.find_spec
+PathFinder.find_spec = lambda name, *rest, **named: None if name in {EXTRAS} else find(name, *rest, **named)
+"""
 OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation"]
 
 
@@ -40,7 +45,7 @@ def test_a_wheel_runs_on_two_devices_beside_a_projects_own_packages():
     assert "warn" not in done.stderr.lower() and "site-packages" not in done.stderr, done.stderr
     assert json.loads(Path("runs/translate/1/summary.json").read_text())["steps"] == 5
     # A plain install has none of the extras.
-    Path("sitecustomize.py").write_text(f"import sys; sys.modules.update(dict.fromkeys({EXTRAS}))")
+    Path("sitecustomize.py").write_text(HIDING_EXTRAS)
     for arguments in (
         ["apply", "runs/translate/1", "--input", "a.npy", "--output", "b.csv"],
         ["compare", "a.npy", "b.csv"],
