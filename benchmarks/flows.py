@@ -49,6 +49,8 @@ def run(folder: Path, kind: str, task: tuple, seed: int) -> tuple[float, int]:
     slicer = SubspaceSlicer(span_basis(data.source, data.target)) if kind == "images" else "sw"
     flow = ParticleFlow(data.source, slicer=slicer, seed=seed)
     steps = fit(flow, data, 3000 if kind == "toys" else 5000, [ESSFCallback()]).global_step
+    if flow.stuck:
+        print(f"{task} reports that it is stuck, with seed {seed}.")
     return exact_wasserstein(flow.particles.double(), data.target.double()).item(), steps
 
 

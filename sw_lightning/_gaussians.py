@@ -175,4 +175,7 @@ def _covariance(centred: Tensor, axes: Tensor | None, target: Symmetric | None) 
     core.diagonal().copy_(variances.clamp_min(1e-10))
     whole = centred.square().sum() / max(1, count - 1)
     rest = ((whole - variances.sum()).clamp_min(0) + _LEAST_SHRINKAGE * whole) / max(1, dim - len(core))
+    if axes is not None:  # fewer rows than axes leave many axes empty, which new rows will not be
+        unseen = max(0.0, 1 - count / _RANK)
+        core, rest = core.lerp(torch.eye(_RANK).to(core) * whole / dim, unseen), rest.lerp(whole / dim, unseen)
     return Symmetric(core, rest.clamp_min(1e-10), axes)

@@ -126,8 +126,7 @@ def test_the_gaussian_map_takes_few_rows_constant_columns_and_any_units(dim):
     source[:, 0], target[:, 1], source[:, 2], new[:, 2], target[:, 2] = 0, 7, 3, 3, 4
     moved = GaussianMap(source, target)(new)
     assert (moved[:, 1] == 7).all() and (moved[:, 2] == 4).all()
-    spreads = (moved / scales).std(0)
-    assert spreads[1:].max() < 25 and spreads[0] < 100  # the source never varied in the first column
+    assert (moved / scales).std(0).max() < 25
     assert abs(((moved / scales)[:, 3:].mean(0) - 5).mean()) < 0.3
 
 
