@@ -12,7 +12,6 @@ from sw_lightning._random import derived_generator, sample_rows
 # more.
 COLUMN_RATIO = 30.0
 _LEAST_SHRINKAGE = 0.01
-_AMPLE_ROWS_PER_COLUMN, _BAND, _FOLDS, _LEAST_CHECKED_ROWS = 40, 32, 8, 200
 _LEAST_WHITENED_VARIANCE = 1e-4
 # Past this many columns, covariances are kept along the leading principal axes, and as one variance for the rest.
 _MOST_DENSE, _RANK = 1024, 512
@@ -123,31 +122,8 @@ def fit_moments(*clouds: Tensor) -> Moments:
     units *= ((rows[-1] - means[-1]) / units).square().mean().sqrt().item() or 1.0
     rows = [(cloud - mean) / units for cloud, mean in zip(rows, means, strict=True)]
     axes = _leading_axes(torch.cat(rows)) if len(units) > _MOST_DENSE else None
-    covariances, size = _covariances(rows, axes), len(units) if axes is None else _RANK
-    if (
-        len(rows) == 2
-        and size >= 2 * _BAND
-        and _LEAST_CHECKED_ROWS <= min(map(len, rows)) < _AMPLE_ROWS_PER_COLUMN * size
-    ):
-        covariances[1] = _spread_correction(rows, axes).around(covariances[1])
-    return Moments(units, means, covariances, varies)
-
-
-def _covariances(rows: list[Tensor], axes: Tensor | None) -> list[Symmetric]:
     target = _covariance(rows[-1], axes, None)
-    return [*(_covariance(cloud, axes, target) for cloud in rows[:-1]), target]
-
-
-def _spread_correction(rows: list[Tensor], axes: Tensor | None) -> Symmetric:
-    """A map fitted to few rows spreads new rows too widely. This measures by how much, in bands of principal axes."""
-    held = [cloud[::_FOLDS] if axes is None else cloud[::_FOLDS] @ axes for cloud in rows]
-    source, target = _covariances([cloud[torch.arange(len(cloud)) % _FOLDS > 0] for cloud in rows], axes)
-    pooled = torch.linalg.eigh(source.core + target.core).eigenvectors.flip(1)
-    moved, real = ((cloud @ pooled).square().mean(0) for cloud in (held[0] @ source.map_to(target).core, held[1]))
-    bands = (torch.stack([moved, real]) / (moved + real).clamp_min(1e-30)).tensor_split(len(real) // _BAND, dim=1)
-    ratios = [(band[1].sum() / band[0].sum()).nan_to_num(1).clamp(0.25, 4).expand(band.shape[1]) for band in bands]
-    scales = torch.cat([torch.ones_like(ratios[0]), *ratios[1:]]).sqrt()  # the widest axes are well estimated
-    return Symmetric((pooled * scales) @ pooled.T, torch.ones_like(target.rest), axes)
+    return Moments(units, means, [*(_covariance(cloud, axes, target) for cloud in rows[:-1]), target], varies)
 
 
 def _leading_axes(centred: Tensor) -> Tensor:

@@ -14,8 +14,6 @@ class GaussianMap:
     ``A = S^(-1/2) (S^(1/2) S' S^(1/2))^(1/2) S^(-1/2)``. Correlations are shrunk by at least 1%, and by more where rows
     are few. If one column's spread is over 30 times another's, the map is optimal in units that bring that ratio
     under 30. Past 1,024 columns, covariances are kept along 512 principal axes and as one variance for the rest.
-    From 64 columns, with under 40 rows for each, S' is adjusted so that held-out rows come out with the target's
-    spread.
 
     Args:
         source: Shape (n, d).

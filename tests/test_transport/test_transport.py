@@ -128,10 +128,3 @@ def test_the_gaussian_map_takes_few_rows_constant_columns_and_any_units(dim):
     assert (moved[:, 1] == 7).all() and (moved[:, 2] == 4).all()
     assert (moved / scales).std(0).max() < 25
     assert abs(((moved / scales)[:, 3:].mean(0) - 5).mean()) < 0.3
-
-
-def test_the_gaussian_map_does_not_spread_new_rows_too_widely():
-    mixing = torch.linalg.qr(torch.randn(256, 256)).Q * torch.cat([torch.full((16,), 3.0), torch.ones(240)])[:, None]
-    source, target, new = torch.randn(3, 1200, 256) @ mixing
-    narrow = mixing[16:].T
-    assert (GaussianMap(source, target)(new) @ narrow).var().item() == pytest.approx(1, abs=0.04)
