@@ -18,6 +18,7 @@ _NAMES = {
     "real_rows": "real rows",
 }
 _MEASURES = {"c2st": "C2ST", "w2": "W2", "sw2": "SW2", "worst_column": "worst column"}
+_ROUNDING = 1e-3
 
 
 def qualities(data: CloudsDataModule, outputs: Tensor) -> dict[str, Quality]:
@@ -25,6 +26,9 @@ def qualities(data: CloudsDataModule, outputs: Tensor) -> dict[str, Quality]:
     target = data.target.held_out
     source, inputs = data.source or (None, None)
     clouds = {**baselines(source, data.target.train, inputs, len(outputs)), "model": outputs}
+    # A model that is still its closed-form start differs from it by rounding, which can move a classifier's accuracy.
+    if ((clouds["gaussian_map"] - outputs).abs() <= _ROUNDING * target.std(0, correction=0)).all():
+        clouds["gaussian_map"] = outputs
     clouds |= {} if inputs is None else {"start": inputs}
     return {
         name: quality(clouds[name], target, None if name == "real_rows" else inputs)
@@ -95,7 +99,7 @@ def verdict(found: Mapping[str, Quality], results: Mapping[str, Any]) -> str:
         )
     for name, measures in results["worse_than"].items():
         close = measures == ["c2st"] and (model.c2st_low or 0) <= (found[name].c2st or 0)
-        listed = " and ".join(_MEASURES[measure] for measure in measures)
+        listed = " and ".join(", ".join(_MEASURES[measure] for measure in measures).rsplit(", ", 1))
         lines.append(
             f"This model is worse than the {_NAMES[name]} in {listed}{', though within its interval' * close}."
         )

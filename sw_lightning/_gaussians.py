@@ -16,6 +16,9 @@ _LEAST_WHITENED_VARIANCE = 1e-4
 # Past this many columns, covariances are kept along the leading principal axes, and as one variance for the rest.
 _MOST_DENSE, _RANK = 1024, 512
 _MOST_ROWS, _MOST_VALUES = 50_000, 2**25
+_FOLDS, _LEAST_CHECKED_ROWS, _AMPLE_ROWS_PER_COLUMN = 5, 20, 40
+# A map is left alone where held-out rows confirm this much of its stretching, and is corrected in full at the other.
+_TRUSTED_SHARE, _DOUBTED_SHARE = 0.8, 0.6
 
 
 def column_units(*clouds: Tensor, ratio: float = COLUMN_RATIO) -> Tensor:
@@ -103,12 +106,16 @@ class SymmetricMap(nn.Module):
 
 
 class Moments(NamedTuple):
-    """Clouds' means, in their own units, and their covariances after division by ``units``. All are float64."""
+    """Clouds' means, in their own units, and their covariances after division by ``units``. All are float64.
+
+    ``transport`` maps the first cloud's centred rows to the last's, in those units.
+    """
 
     units: Tensor
     means: list[Tensor]
     covariances: list[Symmetric]
     varies: Tensor
+    transport: Symmetric
 
 
 def fit_moments(*clouds: Tensor) -> Moments:
@@ -122,8 +129,52 @@ def fit_moments(*clouds: Tensor) -> Moments:
     units *= ((rows[-1] - means[-1]) / units).square().mean().sqrt().item() or 1.0
     rows = [(cloud - mean) / units for cloud, mean in zip(rows, means, strict=True)]
     axes = _leading_axes(torch.cat(rows)) if len(units) > _MOST_DENSE else None
+    covariances = _covariances(rows, axes)
+    transport = covariances[0].power(0) if len(rows) == 1 else _confirmed(covariances[0].map_to(covariances[1]), rows)
+    return Moments(units, means, covariances, varies, transport)
+
+
+def _confirmed(transport: Symmetric, rows: list[Tensor]) -> Symmetric:
+    """The map, stretching each of its axes only as far as held-out rows confirm.
+
+    Few rows for each column give a map that fits their noise, and is then worse than a shift of the mean. This is the
+    isotonic cross-validation of Bartz (2016), applied to the map's eigenvalues in place of a covariance's.
+    """
+    if not _LEAST_CHECKED_ROWS <= min(map(len, rows)) < _AMPLE_ROWS_PER_COLUMN * len(transport.core):
+        return transport
+    from sklearn.isotonic import isotonic_regression  # slow to import
+
+    claimed, needed = _stretches_by_folds(rows, transport.axes)
+    needed = torch.from_numpy(isotonic_regression(needed.numpy()))
+    quartiles = torch.stack([needed, claimed]).quantile(torch.tensor([0.25, 0.75]).to(needed), dim=1)
+    share = torch.div(*(quartiles[1] - quartiles[0])).nan_to_num(1).item()
+    if share >= _TRUSTED_SHARE:
+        return transport
+    values, vectors = torch.linalg.eigh(transport.core)
+    fitted, usual = values.clamp_min(1e-30).log(), needed.median()
+    needed = needed.clamp(fitted.minimum(usual), fitted.maximum(usual))
+    stretches = fitted.lerp(needed, min(1.0, (_TRUSTED_SHARE - share) / (_TRUSTED_SHARE - _DOUBTED_SHARE))).exp()
+    return transport._replace(core=(vectors * stretches) @ vectors.T)
+
+
+def _stretches_by_folds(rows: list[Tensor], axes: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Log stretches, by rising rank: those of maps fitted without a fold, and those that the fold needs instead."""
+    claimed, variances = [], []
+    for fold in range(_FOLDS):
+        source, target = _covariances([cloud[torch.arange(len(cloud)) % _FOLDS != fold] for cloud in rows], axes)
+        values, vectors = torch.linalg.eigh(source.map_to(target).core)
+        directions = vectors if axes is None else axes @ vectors
+        held = torch.stack([(cloud[fold::_FOLDS] @ directions).square().mean(0) for cloud in rows])
+        fitted = torch.stack([(one.core @ vectors * vectors).sum(0) for one in (source, target)]).clamp_min(1e-30)
+        claimed.append(values.clamp_min(1e-30).log())
+        variances.append((held + _LEAST_SHRINKAGE * fitted) / fitted.prod(0).sqrt())
+    before, after = torch.stack(variances).sum(0)
+    return torch.stack(claimed).mean(0), (after / before).log() / 2
+
+
+def _covariances(rows: list[Tensor], axes: Tensor | None) -> list[Symmetric]:
     target = _covariance(rows[-1], axes, None)
-    return Moments(units, means, [*(_covariance(cloud, axes, target) for cloud in rows[:-1]), target], varies)
+    return [*(_covariance(cloud, axes, target) for cloud in rows[:-1]), target]
 
 
 def _leading_axes(centred: Tensor) -> Tensor:

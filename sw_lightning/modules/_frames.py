@@ -64,10 +64,9 @@ class TranslatorFrame(Frame):
 
     def fit(self, *clouds: Tensor) -> Moments:
         moments = super().fit(*clouds)
-        source, target = moments.covariances
         _assign(self.source_centre, moments.means[0])
-        self.start.assign(source.map_to(target))
-        self.inlet.assign(source.whitening(_whitening_power(len(self.units))))
+        self.start.assign(moments.transport)
+        self.inlet.assign(moments.covariances[0].whitening(_whitening_power(len(self.units))))
         return moments
 
     def standard_inputs(self, inputs: Tensor) -> Tensor:
@@ -86,10 +85,10 @@ class PotentialFrame(TranslatorFrame):
 
     def fit(self, *clouds: Tensor) -> Moments:
         moments = super().fit(*clouds)
-        source, target = moments.covariances
+        source = moments.covariances[0]
         self.inlet.assign(source.whitening(0))
         self.outlet.assign(source.whitening(0))
-        self.inverse.assign(target.map_to(source))
+        self.inverse.assign(moments.transport.power(-1))
         return moments
 
 

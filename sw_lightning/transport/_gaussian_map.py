@@ -14,6 +14,8 @@ class GaussianMap:
     ``A = S^(-1/2) (S^(1/2) S' S^(1/2))^(1/2) S^(-1/2)``. Correlations are shrunk by at least 1%, and by more where rows
     are few. If one column's spread is over 30 times another's, the map is optimal in units that bring that ratio
     under 30. Past 1,024 columns, covariances are kept along 512 principal axes and as one variance for the rest.
+    With under 40 rows for each column, A's eigenvalues are drawn together as far as five-fold cross-validation finds
+    their spread to be noise.
 
     Args:
         source: Shape (n, d).
@@ -28,11 +30,11 @@ class GaussianMap:
         check_clouds(source, target)
         self._moments = fit_moments(source, target)
         self._matrix = SymmetricMap(source.shape[1]).double()
-        self._matrix.assign(self._moments.covariances[0].map_to(self._moments.covariances[1]))
+        self._matrix.assign(self._moments.transport)
 
     def __call__(self, rows: Array) -> Tensor:
         """Map rows of shape (n, d). The result has their dtype and device, and no gradient."""
-        rows, (units, (start, end), _, varies) = as_points("rows", rows), self._moments
+        rows, (units, (start, end), _, varies, _) = as_points("rows", rows), self._moments
         if rows.shape[1] != len(units):
             raise ValueError(f"the rows have {rows.shape[1]} features, and the map was fitted to {len(units)}")
         moved = torch.addcmul(end, self._matrix((host_double(rows) - start) / units), units * varies)

@@ -272,6 +272,15 @@ def test_a_run_that_is_worse_than_a_baseline_says_so(capsys):
     assert set(pd.read_csv("out/csv/metrics.csv")["step"]) >= {0, 2, 4}
 
 
+def test_a_model_that_is_its_start_ties_with_the_gaussian_map():
+    rng = np.random.default_rng(0)
+    np.save("a.npy", rng.normal(size=(1500, 80)))
+    np.save("b.npy", rng.normal(1, 2, size=(1500, 80)))
+    summary = recipe("translate", "--source", "a.npy", "--target", "b.npy", "--steps", 1, "--hidden", 16)
+    baseline = summary["baselines"]["gaussian_map"]
+    assert summary["kept_step"] == 0 and baseline == {name: summary[name] for name in baseline}
+
+
 def test_compare_names_the_column_that_differs(capsys):
     rng = np.random.default_rng(0)
     for name, shift in (("a", 0), ("b", 1e-4)):

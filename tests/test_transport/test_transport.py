@@ -128,3 +128,13 @@ def test_the_gaussian_map_takes_few_rows_constant_columns_and_any_units(dim):
     assert (moved[:, 1] == 7).all() and (moved[:, 2] == 4).all()
     assert (moved / scales).std(0).max() < 25
     assert abs(((moved / scales)[:, 3:].mean(0) - 5).mean()) < 0.3
+
+
+@pytest.mark.parametrize(("rows", "dim", "scale"), [(200, 100, 1), (200, 100, 7), (800, 256, 1)])
+def test_the_gaussian_map_does_not_fit_the_noise_of_few_rows(rows, dim, scale):
+    mixing = torch.linalg.qr(torch.randn(dim, dim)).Q * torch.cat([torch.full((8,), 4.0), torch.ones(dim - 8)])[:, None]
+    source, target, new = torch.randn(3, rows, dim) @ mixing
+    moved = GaussianMap(source, scale * target)(new) / scale
+    matrix, _ = ot.gaussian.empirical_bures_wasserstein_mapping(source.double(), target.double())
+    # The true map only scales, so any other movement is error.
+    assert (moved - new).std(0).mean() < 0.3 * (new @ matrix.float() - new).std(0).mean()
