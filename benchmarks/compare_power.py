@@ -39,7 +39,13 @@ def alarms(folder: Path, n: int, m: int, split: int) -> tuple[bool, bool]:
     first, second = np.split(np.random.default_rng([n, split]).permutation(len(labels))[: n + m], [n])
     plain = compare(points[first], points[second], permutations=PERMUTATIONS, num_slices=64, seed=split)
     labelled = compare_labelled(
-        points[first], labels[first], points[second], labels[second], num_slices=20, permutations=59, seed=split
+        points[first],
+        labels[first],
+        points[second],
+        labels[second],
+        num_slices=20,
+        permutations=PERMUTATIONS,
+        seed=split,
     )
     return plain.p_value < LEVEL, labelled.p_value < LEVEL
 
