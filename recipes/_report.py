@@ -99,7 +99,8 @@ def verdict(found: Mapping[str, Quality], results: Mapping[str, Any]) -> str:
         )
     for name, measures in results["worse_than"].items():
         close = measures == ["c2st"] and (model.c2st_low or 0) <= (found[name].c2st or 0)
-        listed = " and ".join(", ".join(_MEASURES[measure] for measure in measures).rsplit(", ", 1))
+        *others, last = (_MEASURES[measure] for measure in measures)
+        listed = f"{', '.join(others)} and {last}" if others else last
         lines.append(
             f"This model is worse than the {_NAMES[name]} in {listed}{', though within its interval' * close}."
         )

@@ -17,7 +17,7 @@ _LEAST_WHITENED_VARIANCE = 1e-4
 _MOST_DENSE, _RANK = 1024, 512
 _MOST_ROWS, _MOST_VALUES = 50_000, 2**25
 _FOLDS, _LEAST_CHECKED_ROWS, _AMPLE_ROWS_PER_COLUMN = 5, 20, 40
-# A map is left alone where held-out rows confirm this much of its stretching, and is corrected in full at the other.
+# Shares of a map's stretching that held-out rows confirm: above the first it stays, below the second it is corrected.
 _TRUSTED_SHARE, _DOUBTED_SHARE = 0.8, 0.6
 
 
@@ -146,8 +146,8 @@ def _confirmed(transport: Symmetric, rows: list[Tensor]) -> Symmetric:
 
     claimed, needed = _stretches_by_folds(rows, transport.axes)
     needed = torch.from_numpy(isotonic_regression(needed.numpy()))
-    quartiles = torch.stack([needed, claimed]).quantile(torch.tensor([0.25, 0.75]).to(needed), dim=1)
-    share = torch.div(*(quartiles[1] - quartiles[0])).nan_to_num(1).item()
+    needed_range, claimed_range = (logs.quantile(0.75) - logs.quantile(0.25) for logs in (needed, claimed))
+    share = (needed_range / claimed_range).nan_to_num(1).item()
     if share >= _TRUSTED_SHARE:
         return transport
     values, vectors = torch.linalg.eigh(transport.core)

@@ -14,8 +14,8 @@ class GaussianMap:
     ``A = S^(-1/2) (S^(1/2) S' S^(1/2))^(1/2) S^(-1/2)``. Correlations are shrunk by at least 1%, and by more where rows
     are few. If one column's spread is over 30 times another's, the map is optimal in units that bring that ratio
     under 30. Past 1,024 columns, covariances are kept along 512 principal axes and as one variance for the rest.
-    With under 40 rows for each column, A's eigenvalues are drawn together as far as five-fold cross-validation finds
-    their spread to be noise.
+    With at least 20 rows, and under 40 for each column, A's eigenvalues are drawn together as far as five-fold
+    cross-validation finds their spread to be noise.
 
     Args:
         source: Shape (n, d).
