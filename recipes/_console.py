@@ -5,58 +5,16 @@ import logging
 import re
 import sys
 import threading
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
-
-import lightning
-from lightning.pytorch.utilities import rank_zero_only
 
 from sw_lightning._paths import first_line
+from sw_lightning._runs._messages import quiet_lightning, say
 from sw_lightning.rates import DivergenceError
 
-_LIGHTNING_FOLDER = str(Path(lightning.__file__).parent)
-_LIGHTNING_LOGGERS = ("lightning", "lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric")
-# Internal to Lightning and torch, or about settings that the recipes choose on purpose.
-_UNHELPFUL_WARNINGS = (
-    ".*isinstance.treespec, LeafSpec.*",
-    ".*there was no current CUDA context.*",
-    ".*GPU available but not used.*",
-    ".*`srun` command.*",
-)
 _OUT_OF_MEMORY = re.compile("can't allocate memory|not enough memory|out of memory|size calculation overflowed")
 _FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _clean_up = ExitStack()
-
-
-def is_first_rank() -> bool:
-    return getattr(rank_zero_only, "rank", 0) == 0
-
-
-def say(message: str) -> None:
-    if is_first_rank():
-        print(message, flush=True)
-
-
-def _is_ours_or_serious(record: logging.LogRecord) -> bool:
-    names_a_dead_rank = "terminated with code" in record.getMessage()
-    return names_a_dead_rank or record.levelno > logging.INFO or not record.pathname.startswith(_LIGHTNING_FOLDER)
-
-
-@contextmanager
-def quiet_lightning() -> Iterator[None]:
-    handlers = [handler for name in _LIGHTNING_LOGGERS for handler in logging.getLogger(name).handlers]
-    for handler in handlers:
-        handler.addFilter(_is_ours_or_serious)
-    try:
-        with warnings.catch_warnings():
-            for message in _UNHELPFUL_WARNINGS:
-                warnings.filterwarnings("ignore", message)
-            yield
-    finally:
-        for handler in handlers:
-            handler.removeFilter(_is_ours_or_serious)
 
 
 def at_exit(action: Callable[[], object]) -> None:

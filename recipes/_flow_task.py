@@ -8,13 +8,15 @@ from torch import Tensor
 
 from sw_lightning import ParticleFlow, sliced_wasserstein
 from sw_lightning._random import derived_generator
+from sw_lightning._runs._messages import say
+from sw_lightning._runs._options import Options
+from sw_lightning._runs._training import train
 from sw_lightning.callbacks import FlowMonitor
 from sw_lightning.datamodules import TOY_SHAPES, FlowDataModule, ImageFlowDataModule, ToyFlowDataModule, open_labelled
-from sw_lightning.recipes._console import say
 from sw_lightning.recipes._flow_pictures import curve_figure
-from sw_lightning.recipes._options import Options, column_choice, loss_arguments, optimizer_arguments
+from sw_lightning.recipes._options import column_choice, loss_arguments, optimizer_arguments
+from sw_lightning.recipes._rates import essf_callbacks, rate_results
 from sw_lightning.recipes._run import Run
-from sw_lightning.recipes._training import essf_callbacks, rate_results, train
 from sw_lightning.slicers import span_basis
 from sw_lightning.theory import column_units
 from sw_lightning.transport import wasserstein_bound
@@ -113,7 +115,7 @@ def train_flow(run: Run, data: FlowDataModule) -> tuple[Tensor, FlowMonitor, dic
     run.record.columns = data.columns
     quick = len(data.source) * len(data.target) <= _QUICK_PAIRS
     monitor = FlowMonitor(lambda particles: flow_distances(data, particles), growth=1.5 if quick else 30)
-    trainer = train(run, flow, data, [*essf_callbacks(run.options), monitor])
+    trainer = train(run, run.options, flow, data, [*essf_callbacks(run.options), monitor])
     if not trainer.is_global_zero:
         return None
     if flow.converged:

@@ -9,26 +9,25 @@ from jsonargparse import ArgumentParser
 from torch import Tensor
 
 from sw_lightning._checks import Array, check_count
-from sw_lightning._run_files import CONFIG, DECODER, read_config
+from sw_lightning._runs._files import CONFIG, DECODER, read_config
+from sw_lightning._runs._messages import is_first_rank, say
+from sw_lightning._runs._options import Options, check_fits, import_object
+from sw_lightning._runs._training import settle_devices, train
 from sw_lightning.callbacks import DistanceMonitor, SamplePictures
 from sw_lightning.datamodules import FFHQLatentsDataModule
 from sw_lightning.encoders import Encoder, PCAEncoder, encode_pictures
 from sw_lightning.modules import ResidualTranslator, SWGenerator
 from sw_lightning.recipes import _report as report
-from sw_lightning.recipes._console import is_first_rank, say
 from sw_lightning.recipes._options import (
-    Options,
     add_encoder_flags,
     add_image_size_flag,
-    check_fits,
     column_choice,
-    import_object,
     loss_arguments,
     optimizer_arguments,
 )
 from sw_lightning.recipes._pictures import files_in, is_folder, make_encoder
+from sw_lightning.recipes._rates import essf_callbacks, rate_results
 from sw_lightning.recipes._run import Run
-from sw_lightning.recipes._training import essf_callbacks, rate_results, settle_devices, train
 from sw_lightning.slicers import make_slicer
 from sw_lightning.trained import SavedRun
 
@@ -145,7 +144,9 @@ def train_network(run: Run, task: str, save_outputs: Callable[[Any, FFHQLatentsD
             run.claim(DECODER)
             encoder.save(run.folder / DECODER)
 
-    trainer = train(run, module, data, [*essf_callbacks(options), monitor, pictures], options.eval_every, save_inputs)
+    trainer = train(
+        run, run.options, module, data, [*essf_callbacks(options), monitor, pictures], options.eval_every, save_inputs
+    )
     if not trainer.is_global_zero:
         return
     module.to(trainer.strategy.root_device)

@@ -1,21 +1,15 @@
 """The flags that recipes share."""
 
-import os
-import sys
 from functools import partial
-from importlib import import_module
-from pathlib import Path
 from typing import Any
 
 import torch
 from jsonargparse import ArgumentParser
 
 from sw_lightning._checks import check_share
+from sw_lightning._runs._options import Options, import_object
 from sw_lightning.files import ColumnChoice
 from sw_lightning.slicers import Slicer, register_slicer, slicer_names
-
-# Parsed flags. Their attributes are only known at run time.
-Options = Any
 
 COLUMN_FLAGS = ("columns", "ignore", "label", "encoding", "header")
 _OPTIMIZERS = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
@@ -33,12 +27,6 @@ def base_parser(name: str, description: str | None) -> ArgumentParser:
 
 def add_accelerator_flag(parser: ArgumentParser) -> None:
     parser.add_argument("--accelerator", choices=["auto", "cpu", "cuda"], default="auto", help="auto prefers a GPU")
-
-
-def chosen_device(options: Options) -> str:
-    if options.accelerator == "cuda" and not torch.cuda.is_available():
-        raise ValueError("--accelerator cuda was given, but torch finds no GPU; leave the flag out to use the CPU")
-    return "cuda" if options.accelerator != "cpu" and torch.cuda.is_available() else "cpu"
 
 
 def add_column_flags(parser: ArgumentParser) -> None:
@@ -61,15 +49,6 @@ def add_encoder_flags(parser: ArgumentParser, default: str | None) -> None:
         help="for pictures: pca, or a model's Hugging Face name or folder",
     )
     parser.add_argument("--dim", type=int, default=64, help="the most components that pca keeps")
-
-
-def check_fits(what: str, values: int) -> None:
-    """Refuse at once what would exhaust the memory only later, when the folder has been changed."""
-    if hasattr(os, "sysconf") and 4 * values > (memory := os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")):
-        raise ValueError(
-            f"{what} needs about {4 * values / 2**30:,.0f} GiB of memory, "
-            f"and this machine has {memory / 2**30:.0f}; make it smaller"
-        )
 
 
 def add_training_flags(parser: ArgumentParser, steps: int | None, *, rate: bool = True) -> None:
@@ -130,16 +109,3 @@ def loss_arguments(options: Options) -> dict[str, Any]:
         register_slicer(options.slicer, found)
     names = ("slicer", "slicer_options", "num_slices", "p", "root", "lr", "seed")
     return {name: options[name] for name in names if options[name] is not None}
-
-
-def import_object(name: str) -> Any:
-    """Import ``module:attribute``, from the working directory too."""
-    module, _, attribute = name.rpartition(":")
-    if not module:
-        raise ValueError(f"{name!r} must have the form module:name")
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
-    try:
-        return getattr(import_module(module.removesuffix(".py")), attribute)
-    except (ImportError, AttributeError) as error:
-        raise ValueError(f"cannot import {name}: {error}; run from the folder that holds the module") from error

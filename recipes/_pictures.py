@@ -8,9 +8,9 @@ from torch import Tensor
 
 from sw_lightning._checks import check_count
 from sw_lightning._random import derived_generator, sample_rows
+from sw_lightning._runs._options import Options, chosen_device
 from sw_lightning.encoders import Encoder, PCAEncoder, pretrained_encoder, read_pictures
 from sw_lightning.files import picture_files, read_photo
-from sw_lightning.recipes._options import Options, chosen_device
 
 _LARGEST_KEPT_SIDE, _SIDE = 128, 64
 _FITTED_PICTURES = 5000

@@ -7,8 +7,8 @@ from typing import Any
 from jsonargparse import ArgumentParser
 
 from sw_lightning._migration import SETTINGS_OF_FORMAT_1
-from sw_lightning._run_files import Config, read_config
-from sw_lightning.recipes._options import Options
+from sw_lightning._runs._files import Config, read_config
+from sw_lightning._runs._options import Options
 
 _NOT_SETTINGS = ("config", "out", "overwrite", "resume")
 

@@ -4,8 +4,10 @@ from collections.abc import Sequence
 
 from jsonargparse import ArgumentParser
 
-from sw_lightning.recipes._console import console, say
-from sw_lightning.recipes._options import add_accelerator_flag, add_column_flags, chosen_device, column_choice
+from sw_lightning._runs._messages import say
+from sw_lightning._runs._options import chosen_device
+from sw_lightning.recipes._console import console
+from sw_lightning.recipes._options import add_accelerator_flag, add_column_flags, column_choice
 from sw_lightning.trained import apply
 
 

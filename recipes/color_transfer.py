@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from PIL import ImageOps
 
 from sw_lightning._checks import check_positive, check_strength
+from sw_lightning._runs._training import settle_devices
 from sw_lightning.color import Look
 from sw_lightning.datamodules import ColorCloudDataModule
 from sw_lightning.recipes._console import console
@@ -12,7 +13,6 @@ from sw_lightning.recipes._flow_pictures import side_by_side
 from sw_lightning.recipes._flow_task import CURVE, flow_distances, train_flow
 from sw_lightning.recipes._options import add_slicer_flags, add_training_flags, base_parser
 from sw_lightning.recipes._run import Run
-from sw_lightning.recipes._training import settle_devices
 
 _PREVIEW = (1200, 480)
 

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from sw_lightning._figures import labelled_grid, literal, looks_like_images, new_figure
+from sw_lightning._runs._messages import is_first_rank
+from sw_lightning._runs._options import Options
 from sw_lightning.datamodules import open_labelled
 from sw_lightning.encoders import encode_pictures, read_pictures
 from sw_lightning.files import read_matched
 from sw_lightning.metrics import Comparison, compare
-from sw_lightning.recipes._console import console, is_first_rank
+from sw_lightning.recipes._console import console
 from sw_lightning.recipes._options import (
-    Options,
     add_column_flags,
     add_encoder_flags,
     add_image_size_flag,

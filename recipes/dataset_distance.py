@@ -11,16 +11,17 @@ from torch import Tensor
 from sw_lightning._checks import check_count
 from sw_lightning._figures import literal, looks_like_images, new_figure
 from sw_lightning._random import derived_generator, sample_rows
+from sw_lightning._runs._messages import is_first_rank, say
+from sw_lightning._runs._options import chosen_device
 from sw_lightning.datamodules import ImageFolderDataModule, Labelled, match_columns, open_labelled
 from sw_lightning.encoders import encode_pictures
 from sw_lightning.labelled import METHODS, compare_labelled, dataset_distance_matrix
-from sw_lightning.recipes._console import console, is_first_rank, say
+from sw_lightning.recipes._console import console
 from sw_lightning.recipes._options import (
     add_column_flags,
     add_encoder_flags,
     add_labelled_flags,
     base_parser,
-    chosen_device,
     column_choice,
 )
 from sw_lightning.recipes._pictures import files_in, make_encoder

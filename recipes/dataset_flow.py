@@ -12,24 +12,24 @@ from torch import Tensor
 from sw_lightning import DatasetFlow
 from sw_lightning._checks import check_count
 from sw_lightning._figures import looks_like_images
+from sw_lightning._runs._messages import say
+from sw_lightning._runs._options import Options, chosen_device
+from sw_lightning._runs._training import settle_devices, train
 from sw_lightning.callbacks import FlowMonitor
 from sw_lightning.datamodules import FlowDataModule, Labelled, match_columns, open_labelled, three_rings
 from sw_lightning.labelled import METHODS, kshot_accuracies, match_classes
-from sw_lightning.recipes._console import console, say
+from sw_lightning.recipes._console import console
 from sw_lightning.recipes._flow_pictures import save_animation
 from sw_lightning.recipes._flow_task import CURVE, flow_distances, save_curve
 from sw_lightning.recipes._options import (
-    Options,
     add_column_flags,
     add_labelled_flags,
     add_training_flags,
     base_parser,
-    chosen_device,
     column_choice,
     optimizer_arguments,
 )
 from sw_lightning.recipes._run import Run
-from sw_lightning.recipes._training import settle_devices, train
 from sw_lightning.theory import effective_dimension
 
 _WOW_ROWS_PER_CLASS = 500
@@ -77,7 +77,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
     monitor = FlowMonitor(measure, growth=1.5 if len(source.labels) * len(target.labels) <= 500**2 else 10)
     settle_devices(options)
-    trainer = train(run, flow, None, [monitor])
+    trainer = train(run, run.options, flow, None, [monitor])
     if not trainer.is_global_zero:
         return
     points, images = (

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 import torch
 
 from sw_lightning._figures import labelled_grid, looks_like_images
-from sw_lightning._run_files import DECODER
+from sw_lightning._runs._files import DECODER
+from sw_lightning._runs._messages import is_first_rank, say
 from sw_lightning.datamodules import ImageFolderDataModule, open_labelled
 from sw_lightning.encoders import PCAEncoder, encode_pictures, read_pictures
-from sw_lightning.recipes._console import console, is_first_rank, say
+from sw_lightning.recipes._console import console
 from sw_lightning.recipes._options import add_encoder_flags, add_labelled_flags, base_parser
 from sw_lightning.recipes._pictures import files_in, make_encoder
 from sw_lightning.recipes._run import Run

@@ -5,9 +5,10 @@ from pathlib import Path
 
 from jsonargparse import ArgumentParser
 
+from sw_lightning._runs._messages import say
 from sw_lightning.color import Look
 from sw_lightning.modules import SWGenerator
-from sw_lightning.recipes._console import console, say
+from sw_lightning.recipes._console import console
 from sw_lightning.trained import SavedRun, export
 
 

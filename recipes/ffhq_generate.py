@@ -6,16 +6,11 @@ import torch
 
 from sw_lightning import SWGenerator
 from sw_lightning._checks import check_count
+from sw_lightning._runs._options import check_fits
 from sw_lightning.datamodules import FFHQLatentsDataModule
 from sw_lightning.recipes._console import console
 from sw_lightning.recipes._network_task import OUTPUTS, add_network_flags, add_report_flags, train_network
-from sw_lightning.recipes._options import (
-    add_column_flags,
-    add_slicer_flags,
-    add_training_flags,
-    base_parser,
-    check_fits,
-)
+from sw_lightning.recipes._options import add_column_flags, add_slicer_flags, add_training_flags, base_parser
 from sw_lightning.recipes._run import Run
 
 

@@ -13,21 +13,17 @@ from jsonargparse import ArgumentParser
 
 from sw_lightning import DivergenceError
 from sw_lightning._checks import check_count, check_positive, choose
+from sw_lightning._runs._messages import is_first_rank, say
+from sw_lightning._runs._options import Options, chosen_device
+from sw_lightning._runs._training import bare_trainer, fit, settle_devices
 from sw_lightning.callbacks import DistanceMonitor
-from sw_lightning.recipes._console import console, is_first_rank, say
+from sw_lightning.recipes._console import console
 from sw_lightning.recipes._flow_task import add_flow_flags, build_flow, flow_data, flow_distances
 from sw_lightning.recipes._network_task import add_network_flags, build_network, held_out, network_data, settle_sizes
-from sw_lightning.recipes._options import (
-    Options,
-    add_column_flags,
-    add_loss_flags,
-    add_training_flags,
-    base_parser,
-    chosen_device,
-)
+from sw_lightning.recipes._options import add_column_flags, add_loss_flags, add_training_flags, base_parser
+from sw_lightning.recipes._rates import essf_callbacks
 from sw_lightning.recipes._run import Run
 from sw_lightning.recipes._sweep_report import Cell, basin_figure, best_rows, markdown_table
-from sw_lightning.recipes._training import bare_trainer, essf_callbacks, fit, settle_devices
 
 _TASKS = ("flow", "m2f", "f2m", "a2c", "c2a", "translate", "generate")
 _FLOW_RATES = [1.0, 3.0, 10.0, 30.0, 100.0, 300.0, 1000.0]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from sw_lightning._runs._training import settle_devices
 from sw_lightning.recipes._console import console
 from sw_lightning.recipes._flow_pictures import save_animation
 from sw_lightning.recipes._flow_task import CURVE, add_flow_flags, flow_data, train_flow
@@ -13,7 +14,6 @@ from sw_lightning.recipes._options import (
     base_parser,
 )
 from sw_lightning.recipes._run import Run
-from sw_lightning.recipes._training import settle_devices
 
 
 @console()

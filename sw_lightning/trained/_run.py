@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sw_lightning._paths import FileName, first_line
-from sw_lightning._run_files import CHECKPOINT, CONFIG, DECODER, Record, read_config
+from sw_lightning._runs._files import CHECKPOINT, CONFIG, DECODER, Record, read_config
 from sw_lightning.color import Look
 from sw_lightning.encoders import Encoder, PCAEncoder, pretrained_encoder
 from sw_lightning.files import names_read_in_format_1

@@ -68,7 +68,10 @@ def test_links_and_named_scripts_exist(page):
 
 
 def test_every_public_name_is_in_the_reference_with_a_docstring():
-    packages = {path.parent.name for path in ROOT.glob("sw_lightning/*/__init__.py")} | {"callbacks", "datamodules"}
+    packages = {path.parent.name for path in ROOT.glob("sw_lightning/[a-z]*/__init__.py")} | {
+        "callbacks",
+        "datamodules",
+    }
     assert packages == {page.stem for page in ROOT.glob("docs/reference/*.md")}
     for module in (importlib.import_module(f"sw_lightning.{package}") for package in packages):
         public = {name: getattr(module, name) for name in module.__all__}

@@ -18,6 +18,7 @@ CORE = [
     "metrics",
     "rates",
     "modules",
+    "_runs",
     "trained",
 ]
 ALLOWED = {f"sw_lightning/{name}": CORE[: index + 1] for index, name in enumerate(CORE)} | {
@@ -46,7 +47,7 @@ def test_every_subpackage_is_listed():
 def test_a_layer_imports_only_public_names_from_below(folder):
     others = [parts for parts in imported(folder) if parts[0] != folder.split("/")[-1]]
     assert {parts[0] for parts in others} <= set(ALLOWED[folder])
-    assert [parts for parts in others if any(part.startswith("_") for part in parts)] == []
+    assert [parts for parts in others if parts[0] != "_runs" and any(part[0] == "_" for part in parts)] == []
 
 
 def test_the_shared_helpers_import_no_subpackage():

@@ -16,8 +16,8 @@ import pytest
 import torch
 from support import ROOT, recipe, refusal
 
-from sw_lightning.recipes import _folder, _training
-from sw_lightning.recipes._training import _AtomicCheckpoints
+from sw_lightning._runs import _folder, _training
+from sw_lightning._runs._training import _AtomicCheckpoints
 
 FLAGS = ["--source", "x.npy", "--target", "y.npy", "--hidden", "8", "--batch-size", "32", "--accelerator", "cpu"]
 

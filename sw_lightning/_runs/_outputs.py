@@ -13,7 +13,7 @@ from PIL import Image
 from torch import Tensor
 
 from sw_lightning._atomic import replacing
-from sw_lightning._run_files import Record
+from sw_lightning._runs._files import Record
 from sw_lightning.files import as_text
 
 if TYPE_CHECKING:

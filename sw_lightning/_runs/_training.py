@@ -23,14 +23,12 @@ from tqdm.auto import tqdm
 
 from sw_lightning._atomic import replacing
 from sw_lightning._checks import check_count
-from sw_lightning._run_files import CHECKPOINT
-from sw_lightning.callbacks import ESSFCallback
-from sw_lightning.modules import SWModule
-from sw_lightning.recipes import _cluster as cluster
-from sw_lightning.recipes._console import is_first_rank, say
-from sw_lightning.recipes._logging import logger_maker
-from sw_lightning.recipes._options import Options, chosen_device
-from sw_lightning.recipes._run import Run
+from sw_lightning._runs import _cluster as cluster
+from sw_lightning._runs._files import CHECKPOINT
+from sw_lightning._runs._logging import logger_maker
+from sw_lightning._runs._messages import is_first_rank, say
+from sw_lightning._runs._options import Options, chosen_device
+from sw_lightning._runs._run import RunFolder
 
 _LOG_EVERY = 10
 _STOPPED = "Stopped. Add --resume to go on from the last checkpoint."
@@ -53,7 +51,7 @@ def settle_devices(options: Options) -> None:
         say(f"{reason}Running on {'the CPU' if ranks == 1 else f'{ranks} CPU processes'}.")
 
 
-def bare_trainer(run: Run, options: Options, callbacks: Sequence[Callback], **settings: Any) -> Trainer:
+def bare_trainer(run: RunFolder, options: Options, callbacks: Sequence[Callback], **settings: Any) -> Trainer:
     """A Trainer that writes and shows nothing, unless ``settings`` say so."""
     check_count("--steps", options.steps)
     device, ranks = chosen_device(options), options.devices * options.num_nodes
@@ -135,7 +133,8 @@ class _PromptTermination(Callback):
 
 
 def train(
-    run: Run,
+    run: RunFolder,
+    options: Options,
     module: LightningModule,
     data: LightningDataModule | None,
     callbacks: Sequence[Callback],
@@ -143,11 +142,11 @@ def train(
     on_begin: Callable[[], None] | None = None,
 ) -> Trainer:
     """Begin the run, or go on with it. A checkpoint is written after every ``epoch`` batches."""
-    check_count("--steps", run.options.steps)
-    make_logger = logger_maker(run.options.logger)
+    check_count("--steps", options.steps)
+    make_logger = logger_maker(options.logger)
     resuming = run.resumed and (run.folder / CHECKPOINT).exists()
     if resuming:
-        say(f"Resuming from step {_saved_step(run.folder / CHECKPOINT, run.options.steps)}.")
+        say(f"Resuming from step {_saved_step(run.folder / CHECKPOINT, options.steps)}.")
     elif run.resumed:
         say("The run stopped before its first checkpoint, so it starts again.")
     run.begin()
@@ -157,7 +156,7 @@ def train(
             on_begin()
     trainer = bare_trainer(
         run,
-        run.options,
+        options,
         [*callbacks, _Progress(), _LastCheckpoint(run.folder / CHECKPOINT)],
         logger=make_logger(run.folder),
         enable_checkpointing=True,
@@ -165,21 +164,6 @@ def train(
     )
     fit(trainer, module, data, run.folder / CHECKPOINT if resuming else None)
     return trainer
-
-
-def essf_callbacks(options: Options) -> list[ESSFCallback]:
-    return [] if options.no_essf else [ESSFCallback()]
-
-
-def rate_results(module: SWModule, trainer: Trainer) -> dict[str, Any]:
-    callback = next((found for found in trainer.callbacks if isinstance(found, ESSFCallback)), None)  # type: ignore[attr-defined]
-    return {
-        "steps": trainer.global_step,
-        "effective_dim": None if callback is None else callback.effective_dim,
-        "lr": module.base_lr,
-        "effective_lr": module.effective_lr,
-        "back_offs": module.back_offs,
-    }
 
 
 def _saved_step(checkpoint: Path, steps: int) -> int:

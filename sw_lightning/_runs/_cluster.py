@@ -13,9 +13,9 @@ from lightning.pytorch.plugins.environments import (
     TorchElasticEnvironment,
 )
 
-from sw_lightning._run_files import SUMMARY, Record
-from sw_lightning.recipes._console import is_first_rank, say
-from sw_lightning.recipes._options import Options
+from sw_lightning._runs._files import SUMMARY, Record
+from sw_lightning._runs._messages import is_first_rank, say
+from sw_lightning._runs._options import Options
 
 
 def _number(name: str, default: int = 1) -> int:
