@@ -3,10 +3,12 @@
 from sw_lightning.files._arrays import MAX_ARRAY_BYTES, read_arrays
 from sw_lightning.files._columns import ColumnChoice
 from sw_lightning.files._format_1 import check_read_as_in_format_1, names_read_in_format_1
+from sw_lightning.files._frames import is_frame
 from sw_lightning.files._labels import tidy_labels
 from sw_lightning.files._lines import MAX_TABLE_BYTES
 from sw_lightning.files._photos import MAX_PIXELS, Photo, is_picture, picture_files, read_photo
 from sw_lightning.files._points import Points, Rows, aligned, read_matched, read_points, read_rows
+from sw_lightning.files._schema import Schema, matched_clouds
 from sw_lightning.files._streams import map_file, write_rows
 from sw_lightning.files._tables import is_table
 from sw_lightning.files._writers import as_text
@@ -19,12 +21,15 @@ __all__ = [
     "Photo",
     "Points",
     "Rows",
+    "Schema",
     "aligned",
     "as_text",
     "check_read_as_in_format_1",
+    "is_frame",
     "is_picture",
     "is_table",
     "map_file",
+    "matched_clouds",
     "names_read_in_format_1",
     "picture_files",
     "read_arrays",

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -80,7 +81,8 @@ def shortened(names: Sequence[str], most: int = 12) -> str:
     return ", ".join(names if len(names) <= most else [*names[: most - 2], f"... {names[-1]} ({len(names)} in all)"])
 
 
-def assign_roles(table: Table, choice: ColumnChoice, needs_label: bool) -> Roles:
+def assign_roles(table: Table, choice: ColumnChoice, needs_label: bool, lenient: bool = False) -> Roles:
+    """A column that may be an id or a label is refused or, if ``lenient``, taken as a feature with a warning."""
     ignored = {*places_of("--ignore", choice.ignore, table.names), *table.row_names}
     given = None if choice.columns is None else places_of("--columns", choice.columns, table.names)
     label = next(iter(places_of("--label", choice.label, table.names)), None)
@@ -88,7 +90,7 @@ def assign_roles(table: Table, choice: ColumnChoice, needs_label: bool) -> Roles
     if label is None and needs_label:
         label = _find_label(table, free)
     if given is None:
-        given = [place for place in free if place != label and table.numeric[place] and _is_feature(table, place)]
+        given = [at for at in free if at != label and table.numeric[at] and _is_feature(table, at, lenient)]
     if not given:
         raise ValueError("it has no column of features, only an index, labels or text; name some with --columns")
     filled = [place for place, cells in enumerate(table.sample) if table.names[place] or "".join(cells).strip()]
@@ -114,7 +116,7 @@ def _find_label(table: Table, free: Sequence[int]) -> int:
     raise ValueError(f"it has no column named 'labels', or of words that repeat; choose one of {titles} with --label")
 
 
-def _is_feature(table: Table, place: int) -> bool:
+def _is_feature(table: Table, place: int, lenient: bool) -> bool:
     """A name alone never makes a column an index: its values must be whole numbers too."""
     name, values = table.names[place], numbers.values_of(table.sample[place], table.decimal_commas)
     if LABEL_NAME.fullmatch(name):
@@ -134,8 +136,10 @@ def _is_feature(table: Table, place: int) -> bool:
     lone_y = name.lower() == "y" and "x" not in map(folded, table.names)
     if (_MAYBE_LABEL_NAME.fullmatch(name) or lone_y) and distinct <= min(_MOST_CODES, len(values) / 2):
         doubt = "a label"
-    if doubt is not None:
-        title = table.title(place)
+    title = table.title(place)
+    if doubt is not None and lenient:
+        warnings.warn(f"column {title} is used as a feature; if it is {doubt}, drop it first", stacklevel=2)
+    elif doubt is not None:
         raise ValueError(
             f"column {title} may be {doubt} or a feature; leave it out with --ignore {title}"
             f"{f' or --label {title}' if doubt == 'a label' else ''}, or list the features with --columns"

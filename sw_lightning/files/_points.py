@@ -2,23 +2,26 @@
 
 import logging
 import os
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from sw_lightning._paths import FileName, naming, split_key
 from sw_lightning.files._anndata import read_anndata
 from sw_lightning.files._arrays import choose_points, read_arrays, to_points
 from sw_lightning.files._columns import ColumnChoice, assign_roles, folded, listed, place_of, places_of, shortened
+from sw_lightning.files._frames import FrameTable, is_frame
 from sw_lightning.files._labels import plain_labels, tidy_labels
-from sw_lightning.files._tables import is_table, open_table
+from sw_lightning.files._tables import Table, is_table, open_table
 
 Points = FileName | Tensor | np.ndarray
-"""A file, or an array that is already in memory."""
+"""A file, or an array, a tensor or a DataFrame that is already in memory."""
 
 _LABEL_ARRAYS = ("labels", "label", "y", "targets", "target", "classes", "class", "category")
 _log = logging.getLogger("sw_lightning")
@@ -67,34 +70,52 @@ def read_points(
 
 
 def read_rows(
-    given: Points, choice: ColumnChoice | None = None, *, labelled: bool = False, role: str = "the array"
+    given: Points,
+    choice: ColumnChoice | None = None,
+    *,
+    labelled: bool = False,
+    role: str = "the array",
+    dtype: type = np.float32,
 ) -> Rows:
-    """``read_points`` with the columns' names and, if ``labelled``, the labels. ``role`` names an array in errors."""
-    choice = choice or ColumnChoice()
-    if not isinstance(given, str | os.PathLike):
-        try:
-            array = given.detach().cpu().float().numpy() if isinstance(given, Tensor) else np.asarray(given)
-            names = getattr(given, "columns", None)  # a DataFrame's
-            return _chosen(Rows(to_points(array), None if names is None else list(map(str, names))), choice)
-        except ValueError as error:
-            raise ValueError(f"cannot use {role}: {error}") from error
-    path, key = split_key(given)
-    with naming(path):
-        rows = _read_table(path, choice, labelled) if is_table(path) else _read_binary(path, key, choice, labelled)
-        labels = None if rows.labels is None else plain_labels(tidy_labels(rows.labels, len(rows.points)))
-    return rows._replace(labels=labels)
+    """``read_points`` with the columns' names and, if ``labelled``, the labels. ``role`` names an array in errors.
+
+    A DataFrame is read as its file would be, except that with no ``choice`` a doubtful column gets only a warning.
+    ``dtype`` is that of a table's points.
+    """
+    lenient, choice = choice is None, choice or ColumnChoice()
+    if isinstance(given, str | os.PathLike):
+        path, key = split_key(given)
+        with naming(path):
+            if not is_table(path):
+                return _with_plain_labels(_read_binary(path, key, choice, labelled))
+            return _read_table(open_table(path, choice.encoding, choice.header), str(path), choice, labelled, dtype)
+    try:
+        if is_frame(given):
+            return _read_table(FrameTable(given), role, choice, labelled, dtype, lenient)
+        array = given.detach().cpu().float().numpy() if isinstance(given, Tensor) else np.asarray(given)
+        names = getattr(given, "columns", None)  # another library's frame
+        return _chosen(Rows(to_points(array), None if names is None else list(map(str, names))), choice)
+    except ValueError as error:
+        raise ValueError(f"cannot use {role}: {error}") from error
 
 
-def _read_table(path: Path, choice: ColumnChoice, labelled: bool) -> Rows:
-    table = open_table(path, choice.encoding, choice.header)
-    features, label, left_out = assign_roles(table, choice, labelled)
+def _with_plain_labels(rows: Rows) -> Rows:
+    return (
+        rows if rows.labels is None else rows._replace(labels=plain_labels(tidy_labels(rows.labels, len(rows.points))))
+    )
+
+
+def _read_table(
+    table: Table, title: str, choice: ColumnChoice, labelled: bool, dtype: type, lenient: bool = False
+) -> Rows:
+    features, label, left_out = assign_roles(table, choice, labelled, lenient)
     parts, labels = [], list[str]()
     for chunk in table.chunks():
-        parts.append(to_points(table.values(chunk, features)).numpy())
+        parts.append(to_points(table.values(chunk, features), dtype).numpy())
         labels += table.texts(chunk.columns[label]) if labelled and label is not None else []
     others = f"; left out: {shortened(list(map(table.title, left_out)))}" if left_out else ""
     labels_from = "" if label is None else f"; the labels are in {table.title(label)}"
-    message = f"{path}: using the columns {shortened(list(map(table.title, features)))}{labels_from}{others}."
+    message = f"{title}: using the columns {shortened(list(map(table.title, features)))}{labels_from}{others}."
     _log.log(logging.WARNING if left_out and choice == ColumnChoice() else logging.INFO, message)
     by_number = (
         choice.columns is not None
@@ -102,7 +123,8 @@ def _read_table(path: Path, choice: ColumnChoice, labelled: bool) -> Rows:
         and all(map(str.isdecimal, listed(choice.columns)))
     )
     names = None if by_number else meaningful([table.names[place] for place in features])
-    return Rows(to_points(np.concatenate(parts)), names, np.array(labels, str) if labelled else None)
+    points = torch.from_numpy(np.concatenate(parts))
+    return _with_plain_labels(Rows(points, names, np.array(labels, str) if labelled else None))
 
 
 def _read_binary(path: Path, key: str | None, choice: ColumnChoice, labelled: bool) -> Rows:
@@ -142,23 +164,40 @@ def meaningful(names: Sequence[str] | None) -> list[str] | None:
     return None if list(names) in numberings else list(names)
 
 
-def read_matched(given: Sequence[Points], choice: ColumnChoice | None = None, *, labelled: bool = False) -> list[Rows]:
+def read_matched(
+    given: Sequence[Points], choice: ColumnChoice | None = None, *, labelled: bool = False, dtype: type = np.float32
+) -> list[Rows]:
     """Read several clouds, with all columns in the first one's order: by name, or by position where there are no names.
 
-    A column in ``choice.ignore`` need be in only one of the files.
+    A column in ``choice.ignore`` need be in only one of the files. DataFrames that share no name are matched by
+    position, with a warning. The other arguments are as for ``read_rows``.
 
     Raises:
         ValueError: If the names or the numbers of columns differ.
     """
-    choice, roles = choice or ColumnChoice(), _roles(given)
-    choices = _choice_for_each(given, choice)
+    roles, choices = _roles(given), [None] * len(given) if choice is None else _choice_for_each(given, choice)
     first, *others = (
-        read_rows(one, own, labelled=labelled, role=role) for one, own, role in zip(given, choices, roles, strict=True)
+        read_rows(one, own, labelled=labelled, role=role, dtype=dtype)
+        for one, own, role in zip(given, choices, roles, strict=True)
     )
     named = next(
         ((rows, role) for rows, role in zip((first, *others), roles, strict=True) if rows.columns), (first, roles[0])
     )
-    return [aligned(rows, role, *named) for rows, role in zip((first, *others), roles, strict=True)]
+    matched = []
+    for one, rows, role in zip(given, (first, *others), roles, strict=True):
+        own, wanted = rows.columns or [], named[0].columns or []
+        if is_frame(one) and len(own) == len(wanted) > 0 and set(map(folded, own)).isdisjoint(map(folded, wanted)):
+            warn_of_position(own, wanted)
+            rows = rows._replace(columns=None)
+        matched.append(aligned(rows, role, *named))
+    return matched
+
+
+def warn_of_position(own: Sequence[str], wanted: Sequence[str]) -> None:
+    warnings.warn(
+        f"the columns {shortened(own)} share no name with {shortened(wanted)}, so they are matched by position",
+        stacklevel=3,
+    )
 
 
 def _roles(given: Sequence[Points]) -> list[str]:
@@ -171,7 +210,9 @@ def _roles(given: Sequence[Points]) -> list[str]:
 def _choice_for_each(given: Sequence[Points], choice: ColumnChoice) -> list[ColumnChoice]:
     tables = {}
     for index, one in enumerate(given if choice.ignore else []):
-        if isinstance(one, str | os.PathLike) and is_table(path := split_key(one)[0]):
+        if is_frame(one):
+            tables[index] = FrameTable(one).names
+        elif isinstance(one, str | os.PathLike) and is_table(path := split_key(one)[0]):
             with naming(path):
                 tables[index] = open_table(path, choice.encoding, choice.header).names
     wanted = listed(choice.ignore, [name for names in tables.values() for name in names])

@@ -10,8 +10,9 @@ import torch
 
 from sw_lightning._paths import FileName, naming, split_key
 from sw_lightning.files._arrays import choose_points, read_arrays
-from sw_lightning.files._columns import ColumnChoice, assign_roles, place_of, shortened
-from sw_lightning.files._points import Rows, aligned, meaningful, read_rows
+from sw_lightning.files._columns import ColumnChoice, shortened
+from sw_lightning.files._points import Rows, aligned, read_rows
+from sw_lightning.files._schema import Schema
 from sw_lightning.files._tables import Table, is_table, open_table
 from sw_lightning.files._writers import check_output, table_suffix, write_array, write_table
 
@@ -64,15 +65,16 @@ def map_file(
         on_start: Told the number of rows, if that is known in advance.
     """
     (path, key), choice = split_key(source), choice or ColumnChoice()
+    schema = Schema(dim, None if columns is None else list(columns))
     check_output(output := Path(output))
     if not is_table(path):
-        array, names = _array(path, key, source, dim, columns, choice)
+        array = _array(path, key, source, schema, choice)
         if on_start is not None:
             on_start(len(array))
-        return write_rows(output, _mapped_array(path, array, function), names, raw_text=raw_text)
+        return write_rows(output, _mapped_array(path, array, function), columns, raw_text=raw_text)
     with naming(path):
         table = open_table(path, choice.encoding, choice.header, limited=False)
-        places = _feature_places(table, dim, columns, choice)
+        places = schema.places(table, choice)
     _log.info(f"{path}: using the columns {shortened(list(map(table.title, places)))}.")
     chunks = _mapped_table(table, places, function)
     if output.suffix.lower() == ".npy":
@@ -84,20 +86,18 @@ def map_file(
     )
 
 
-def _array(
-    path: Path, key: str | None, source: FileName, dim: int, columns: Sequence[str] | None, choice: ColumnChoice
-) -> tuple[np.ndarray, list[str] | None]:
-    like = Rows(torch.empty(0, dim), None if columns is None else list(columns))
+def _array(path: Path, key: str | None, source: FileName, schema: Schema, choice: ColumnChoice) -> np.ndarray:
     if path.suffix.lower() != ".npy" or choice.columns or choice.ignore:
-        return aligned(read_rows(source, choice), str(path), like, "the model").points.numpy(), like.columns
+        like = Rows(torch.empty(0, schema.dim), schema.columns)
+        return aligned(read_rows(source, choice), str(path), like, "the model").points.numpy()
     with naming(path):
         arrays = read_arrays(path, mapped=True)
         array = arrays[choose_points(arrays, key, path)]
-        if array.dtype.kind not in "biuf" or array.ndim == 0 or not array.size or array[0].size != dim:
+        if array.dtype.kind not in "biuf" or array.ndim == 0 or not array.size or array[0].size != schema.dim:
             raise ValueError(
-                f"it holds {array.dtype} values of shape {array.shape}, where rows of {dim} numbers are needed"
+                f"it holds {array.dtype} values of shape {array.shape}, where rows of {schema.dim} numbers are needed"
             )
-    return array, like.columns
+    return array
 
 
 def _mapped_array(path: Path, array: np.ndarray, function: RowMap) -> Iterator[np.ndarray]:
@@ -110,26 +110,6 @@ def _mapped_array(path: Path, array: np.ndarray, function: RowMap) -> Iterator[n
                 f"row {start + finite.argmin()} of {path} (counted from 0) is not finite; remove or fill it"
             )
         yield function(rows).reshape(part.shape)
-
-
-def _feature_places(table: Table, dim: int, columns: Sequence[str] | None, choice: ColumnChoice) -> list[int]:
-    named = table.has_header and meaningful([name for name in table.names if name]) is not None
-    if columns and named and choice.columns is None:
-        found = {name: place_of(name, table.names, by_number=False) for name in columns}
-        if missing := [name for name, place in found.items() if place is None]:
-            raise ValueError(
-                f"it lacks the model's columns {shortened(missing)}, and has {shortened(table.names)}; rename them, or "
-                "give its own in the model's order with --columns"
-            )
-        return [place for place in found.values() if place is not None]
-    places = assign_roles(table, choice, False).features
-    if len(places) != dim:
-        raise ValueError(
-            f"it has the {len(places)} features {shortened(list(map(table.title, places)))}, "
-            f"and the model takes {dim}; "
-            "choose with --columns or --ignore"
-        )
-    return places
 
 
 def _mapped_table(table: Table, places: Sequence[int], function: RowMap) -> Iterator[list[Any]]:

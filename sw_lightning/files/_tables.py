@@ -15,7 +15,7 @@ from sw_lightning.files._lines import OPENERS, find_encoding, numbered_lines, re
 
 _TEXT_SUFFIXES, _PARQUET_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".dat", ".vec"), (".parquet", ".pq")
 _CHUNK_CELLS = 2**18
-_SAMPLE_LINES, _SAMPLE_CHARACTERS = 1000, 2**19
+SAMPLE_LINES, _SAMPLE_CHARACTERS = 1000, 2**19
 
 
 class Chunk(NamedTuple):
@@ -111,7 +111,7 @@ class _TextTable(Table):
         lines, size = [], 0
         for line in numbered_lines(path, self._encoding):
             lines.append(line)
-            if len(lines) >= _SAMPLE_LINES or ((size := size + len(line[1])) > _SAMPLE_CHARACTERS and len(lines) > 40):
+            if len(lines) >= SAMPLE_LINES or ((size := size + len(line[1])) > _SAMPLE_CHARACTERS and len(lines) > 40):
                 break
         self._layout = layout = find_layout(lines, header)
         self.separator, self.header_cells = layout.separator, layout.header_cells
@@ -150,7 +150,7 @@ class _ParquetTable(Table):
         self._arrow = from_extra("pyarrow", "parquet", "a Parquet file")
         self._file = from_extra("pyarrow.parquet", "parquet", "a Parquet file").ParquetFile(path, buffer_size=2**20)
         self.path, self.has_header, types = path, True, self._arrow.types
-        first = next(self._file.iter_batches(_SAMPLE_LINES), None)
+        first = next(self._file.iter_batches(SAMPLE_LINES), None)
         if first is None:
             raise ValueError("it has no rows")
         self._lengths = [self._list_length(column) for column in first.columns]

@@ -6,10 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sw_lightning._checks import Array, as_points, check_clouds
+from sw_lightning._checks import Array, check_clouds
 from sw_lightning._gaussians import column_units
 from sw_lightning._numerics import host_double, principal_scores
 from sw_lightning._random import derived_generator
+from sw_lightning.files import matched_clouds
 
 _LEAST_ROWS, _MOST_ROWS = 30, 1500
 _COMPONENTS, _FOLDS = 64, 3
@@ -40,7 +41,7 @@ def c2st(x: Array, y: Array, seed: int = 0) -> Accuracy | None:
 
     Boosted trees see equally many rows of each cloud, at most 1,500, in three folds. Their features are the 64 leading
     principal components of both clouds, those components' standardised norm, and the norm of the rest. More rows make a
-    better classifier, so compare accuracies only at equal sizes.
+    better classifier, so compare accuracies only at equal sizes. DataFrames are matched by their columns' names.
 
     Returns:
         None if either cloud has under 30 rows, where the accuracy is not measurable.
@@ -51,7 +52,7 @@ def c2st(x: Array, y: Array, seed: int = 0) -> Accuracy | None:
     from sklearn.ensemble import HistGradientBoostingClassifier  # slow to import
     from sklearn.model_selection import StratifiedKFold, cross_val_predict
 
-    clouds = [as_points("x", x).cpu(), as_points("y", y).cpu()]
+    clouds = [cloud.cpu() for cloud in matched_clouds(x=x, y=y)[1]]
     check_clouds(clouds[0], clouds[1])
     if (rows := min(*map(len, clouds), _MOST_ROWS)) < _LEAST_ROWS:
         return None

@@ -6,6 +6,7 @@ from torch import Tensor
 from sw_lightning._checks import Array, as_points, check_clouds
 from sw_lightning._gaussians import SymmetricMap, fit_moments
 from sw_lightning._numerics import host_double
+from sw_lightning.files import matched_clouds
 
 
 class GaussianMap:
@@ -18,7 +19,7 @@ class GaussianMap:
     cross-validation finds their spread to be noise.
 
     Args:
-        source: Shape (n, d).
+        source: Shape (n, d). DataFrames are read as their files would be, and are matched by name.
         target: Shape (m, d).
 
     Raises:
@@ -26,15 +27,16 @@ class GaussianMap:
     """
 
     def __init__(self, source: Array, target: Array) -> None:
-        source, target = as_points("source", source).cpu(), as_points("target", target).cpu()
+        self._schema, clouds = matched_clouds(source=source, target=target)
+        source, target = (cloud.cpu() for cloud in clouds)
         check_clouds(source, target)
         self._moments = fit_moments(source, target)
         self._matrix = SymmetricMap(source.shape[1]).double()
         self._matrix.assign(self._moments.transport)
 
     def __call__(self, rows: Array) -> Tensor:
-        """Map rows of shape (n, d). The result has their dtype and device, and no gradient."""
-        rows, (units, (start, end), _, varies, _) = as_points("rows", rows), self._moments
+        """Map rows (n, d). The result has their dtype and device, the source's order of columns, and no gradient."""
+        rows, (units, (start, end), _, varies, _) = as_points("rows", self._schema.rows(rows)), self._moments
         if rows.shape[1] != len(units):
             raise ValueError(f"the rows have {rows.shape[1]} features, and the map was fitted to {len(units)}")
         moved = torch.addcmul(end, self._matrix((host_double(rows) - start) / units), units * varies)

@@ -6,12 +6,12 @@ import pytest
 from support import ROOT
 
 CORE = [
+    "files",
     "transport",
     "theory",
     "busemann",
     "slicers",
     "loss",
-    "files",
     "encoders",
     "color",
     "labelled",
