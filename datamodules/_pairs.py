@@ -12,14 +12,17 @@ from sw_lightning._checks import check_count, check_share
 from sw_lightning._loaders import Repeated
 from sw_lightning._random import derived_generator
 from sw_lightning.datamodules._stream import RandomBatches
-from sw_lightning.files import ColumnChoice, Points, read_matched
+from sw_lightning.files import ColumnChoice, Points, Schema, is_frame, read_matched
 
 _LEAST_ROWS = 4
 
 
 def describe(*clouds: Points | None) -> str:
     given = [cloud for cloud in clouds if cloud is not None]
-    return " to ".join(str(cloud) if isinstance(cloud, str | os.PathLike) else "an array" for cloud in given)
+    return " to ".join(
+        str(cloud) if isinstance(cloud, str | os.PathLike) else "a DataFrame" if is_frame(cloud) else "an array"
+        for cloud in given
+    )
 
 
 class Split(NamedTuple):
@@ -83,6 +86,11 @@ class CloudsDataModule(LightningDataModule):
         self.held_out_rows: dict[str, Tensor] = {}
         self.name = describe(source, target)
 
+    @property
+    def schema(self) -> Schema:
+        """The features, as a ``Schema``."""
+        return Schema(self._splits()[-1].train.shape[1], self.columns)
+
     def setup(self, stage: str | None = None) -> None:
         if not hasattr(self, "target"):
             self.source, self.target = self._load()
@@ -114,7 +122,7 @@ class CloudsDataModule(LightningDataModule):
         device = torch.device("cpu") if self.trainer is None else self.trainer.strategy.root_device
         module = None if self.trainer is None else self.trainer.lightning_module
         share = getattr(module, "validation_share", 0.0) if self.validation is None else self.validation
-        return RandomBatches(clouds, self.batch_size, length, self.seed, device, share)
+        return RandomBatches(clouds, self.batch_size, length, self.seed, device, share, self.schema)
 
     def val_dataloader(self) -> Repeated:
         """This rank's share of all held-out rows, as one batch."""

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from sw_lightning import _distributed as group
 from sw_lightning._random import derived_generator
+from sw_lightning.files import Schema
+from sw_lightning.stages import Batch, Examples
 
 _LEAST_VALIDATION_ROWS, _USEFUL_VALIDATION_ROWS = 2, 50
 
@@ -20,8 +22,9 @@ class RandomBatches:
     devices sees the same data, and a checkpoint needs to hold only the position.
 
     Attributes:
-        clouds: All rows, for a module's closed-form start.
+        clouds: All rows.
         validation: The rows that no batch holds, or None.
+        examples: Both, as the ``Examples`` that a module fits its stages to.
     """
 
     def __init__(
@@ -32,6 +35,7 @@ class RandomBatches:
         seed: int,
         device: torch.device,
         validation: float = 0.0,
+        schema: Schema | None = None,
     ) -> None:
         # Batch norm cannot train on one row.
         if batch_size < 2 * group.world_size():
@@ -44,6 +48,9 @@ class RandomBatches:
             aside = [_set_aside(len(cloud), validation) for cloud in clouds]
             self.validation = [cloud[mask] for cloud, mask in zip(clouds, aside, strict=True)]
             clouds = [cloud[~mask] for cloud, mask in zip(clouds, aside, strict=True)]
+        self.examples = Examples(
+            _named(self.clouds), _named(clouds), self.validation and _named(self.validation), schema
+        )
         self._clouds = [cloud.to(device) if _fits(cloud, device) else cloud for cloud in clouds]
         self._batch_size, self._length, self._seed = batch_size, length, seed
         self._position = 0
@@ -67,6 +74,10 @@ class RandomBatches:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._position = state["position"]
+
+
+def _named(clouds: Sequence[Tensor]) -> Batch:
+    return Batch(clouds[0] if len(clouds) > 1 else torch.empty(0), clouds[-1])
 
 
 def _fits(cloud: Tensor, device: torch.device) -> bool:

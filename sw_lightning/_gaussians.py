@@ -1,5 +1,6 @@
 """Column units and shrunk covariances, which the Gaussian map and the networks' closed-form start are made from."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -118,14 +119,22 @@ class Moments(NamedTuple):
     transport: Symmetric
 
 
-def fit_moments(*clouds: Tensor) -> Moments:
-    """The last cloud is the target.
+def fit_moments(*clouds: Tensor, weights: Sequence[Tensor | None] | None = None) -> Moments:
+    """The last cloud is the target. ``weights`` has an entry for each cloud, which is None for equal ones.
 
-    Its mean variance becomes 1, and ``varies`` marks its columns that are not constant.
+    The target's mean variance becomes 1, and ``varies`` marks its columns that are not constant.
     """
     rows = [host_double(bounded(cloud)) for cloud in clouds]
-    units, means = column_units(*rows), [cloud.mean(0) for cloud in rows]
-    varies = (rows[-1] != rows[-1][0]).any(0)
+    varies, means = (rows[-1] != rows[-1][0]).any(0), []
+    for place, given in enumerate(weights or [None] * len(rows)):
+        if given is None:
+            means.append(rows[place].mean(0))
+            continue
+        shares = host_double(sample_rows(given, len(rows[place]), derived_generator("moments")))[:, None]
+        means.append((shares * rows[place]).sum(0) / shares.sum())
+        # About its mean, a row times the root of its weight has the weighted second moments.
+        rows[place] = torch.addcmul(means[-1], rows[place] - means[-1], (shares / shares.mean()).sqrt())
+    units = column_units(*rows)
     units *= ((rows[-1] - means[-1]) / units).square().mean().sqrt().item() or 1.0
     rows = [(cloud - mean) / units for cloud, mean in zip(rows, means, strict=True)]
     axes = _leading_axes(torch.cat(rows)) if len(units) > _MOST_DENSE else None

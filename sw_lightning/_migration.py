@@ -1,12 +1,12 @@
-"""Stored data of format 1, in the form of the present format."""
+"""Stored data of formats 1 and 2, in the form of the present format."""
 
 from collections.abc import MutableMapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-FORMAT = 2
+FORMAT = 3
 CHECKPOINT_KEY = "sw_lightning"
 
 SETTINGS_OF_FORMAT_1 = {"flow": {"raw_units": True}, "sweep": {"raw_units": True}}
@@ -27,11 +27,23 @@ def migrated_extra_state(saved: dict[str, Any]) -> Tensor:
     return torch.cat([torch.tensor([saved["calls"]], dtype=torch.float64), *parts])
 
 
+def migrate_network_weights(module: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
+    """Before format 3, a network's module had no stages, and kept the paper network's units outside its frame."""
+    if f"{prefix}unit" not in state:
+        return
+    own = module.state_dict(prefix=prefix)
+    units = {name: state.pop(prefix + name) for name in ("unit", "centre", "input_unit") if prefix + name in state}
+    state.setdefault(f"{prefix}frame.fitted", ((units["unit"] != 1) | units["centre"].any()).float())
+    state |= {key: value for name, value in units.items() if (key := f"{prefix}frame.{name}") in own}
+    state |= {key: own[key] for key in (f"{prefix}before._extra_state", f"{prefix}after._extra_state")}
+
+
 def migrate_checkpoint(checkpoint: MutableMapping[str, Any]) -> None:
     """Format 1 kept the state of all step-size control in one flat dict."""
     saved = checkpoint[CHECKPOINT_KEY]
     check_format("the checkpoint", saved["format"])
-    if saved["format"] == FORMAT:
+    if saved["format"] > 1:
+        saved["progress"].pop("spread", None)
         return
     old = saved["progress"]
 
@@ -44,7 +56,7 @@ def migrate_checkpoint(checkpoint: MutableMapping[str, Any]) -> None:
         "schedule": taken("converged", "best", "stalled", "cooling", "reheats", "hot_below"),
         "guard": saved["guard"] | taken("start"),
     }
-    progress = taken("batches", "spread", "converged")
+    progress = taken("batches", "converged")
     checkpoint[CHECKPOINT_KEY] = {
         **{name: saved[name] for name in ("module", "own_objects", "seed")},
         **{"format": FORMAT, "controller": controller, "progress": progress},
@@ -64,7 +76,7 @@ def migrated_callback_state(saved: dict[str, Any], p: float, root: bool) -> dict
     So it is measured again at once.
     """
     check_format("the callback's state", saved["format"])
-    if saved["format"] == FORMAT:
+    if saved["format"] > 1:
         return saved
     estimate = {name: saved[name] for name in ("effective_dim", "ambient_dim", "scaling")}
     estimate |= {"p": p, "root": root, "source": "the checkpoint", "due_at": 0, "count": saved["estimates"]}

@@ -3,16 +3,26 @@
 from sw_lightning.modules._base import CloudPair, SWModule
 from sw_lightning.modules._dataset_flow import DatasetFlow
 from sw_lightning.modules._generator import SWGenerator
+from sw_lightning.modules._kept import Stopping
+from sw_lightning.modules._methods import GENERATOR_PRESETS, TRANSLATOR_PRESETS, Adam, Method
 from sw_lightning.modules._particle_flow import ParticleFlow
+from sw_lightning.modules._penalties import Displacement, SemiDual
 from sw_lightning.modules._translator import ResidualTranslator
 from sw_lightning.rates import DivergenceError
 
 __all__ = [
+    "GENERATOR_PRESETS",
+    "TRANSLATOR_PRESETS",
+    "Adam",
     "CloudPair",
     "DatasetFlow",
+    "Displacement",
     "DivergenceError",
+    "Method",
     "ParticleFlow",
     "ResidualTranslator",
     "SWGenerator",
     "SWModule",
+    "SemiDual",
+    "Stopping",
 ]

@@ -1,34 +1,104 @@
-"""The closed-form start of the presets, and the coordinates that their networks and losses work in.
-
-*Standard* rows are centred, in column units, and scaled so that the target's mean variance is 1. The loss sees them
-whitened, since uniform slices hardly notice narrow directions. Many columns are only half whitened, since most of their
-narrow directions are noise, which would outvote the signal.
-"""
+"""A network's closed-form start, and the coordinates that it and the loss work in."""
 
 import torch
 from torch import Tensor, nn
 
 from sw_lightning._gaussians import Moments, SymmetricMap, fit_moments
+from sw_lightning.stages import Batch, Stage
 
 _MOST_WHITE, _LEAST_HALF_WHITE = 8, 32
 
 
 class Frame(nn.Module):
+    """Places a network in a map. Rows become *standard*, the network moves those, and the loss has a view of them.
+
+    Attributes:
+        widths: Those of the network's inputs and outputs.
+        unit: What the loss is divided by, so that a rate means the same at any scale.
+        start_name: What the report calls the map that a network of zeros gives. None if that is no stage of its own.
+        checks_width: Whether rows are flattened, and must have the module's dimension.
+        needs_all_rows: Whether ``fit`` wants more than the first batch.
+        sharpens: Whether the network's curvature grows as it learns, and must be measured again.
+    """
+
     fitted: Tensor
+    unit: Tensor
+    start_name: str | None = None
+    checks_width = needs_all_rows = sharpens = True
+
+    def __init__(self, input_dim: int, dim: int) -> None:
+        super().__init__()
+        self.widths = input_dim, dim
+        self.register_buffer("fitted", torch.zeros(()))
+        self.register_buffer("unit", torch.ones(()))
+
+    def fit(self, rows: Batch) -> None:
+        raise NotImplementedError
+
+    def standard_inputs(self, inputs: Tensor) -> Tensor:
+        return inputs
+
+    def standard_target(self, target: Tensor) -> Tensor:
+        return target
+
+    def standard(self, rows: Batch) -> Batch:
+        return rows._replace(source=self.standard_inputs(rows.source), target=self.standard_target(rows.target))
+
+    def moved(self, standard: Tensor, network: nn.Module) -> Tensor:
+        raise NotImplementedError
+
+    def seen(self, standard: Tensor) -> Tensor:
+        return standard.flatten(1)
+
+    def trained_rows(self, standard: Tensor, network: nn.Module) -> Tensor:
+        """The rows whose curvature sets the rate."""
+        return self.seen(self.moved(standard, network))
+
+    def forward(self, inputs: Tensor, network: nn.Module) -> Tensor:
+        return self.moved(inputs, network)
+
+
+class FramedNetwork(Stage):
+    name = "network"
+
+    def __init__(self, frame: Frame, network: nn.Module) -> None:
+        super().__init__()
+        self.frame, self.network = frame, network
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return self.frame(rows, self.network)
+
+    def trace(self, rows: Tensor) -> dict[str, Tensor]:
+        def nothing(inputs: Tensor) -> Tensor:
+            return inputs.new_zeros(len(inputs), self.frame.widths[1])
+
+        start = {} if self.frame.start_name is None else {self.frame.start_name: self.frame(rows, nothing)}
+        return start | super().trace(rows)
+
+
+class GaussianFrame(Frame):
+    """Standard rows are centred, in column units, and scaled so that the target's mean variance is 1.
+
+    The loss sees them whitened, since uniform slices hardly notice narrow directions. Many columns are only half
+    whitened, since most of their narrow directions are noise, which would outvote the signal.
+    """
+
+    start_name = "Gaussian map"
     units: Tensor
     varies: Tensor
     target_centre: Tensor
 
-    def __init__(self, dim: int) -> None:
-        super().__init__()
-        self.register_buffer("fitted", torch.zeros(()))
+    def __init__(self, input_dim: int, dim: int) -> None:
+        super().__init__(input_dim, dim)
         self.register_buffer("units", torch.ones(dim))
         self.register_buffer("varies", torch.ones(dim))
         self.register_buffer("target_centre", torch.zeros(dim))
         self.view, self.outlet = SymmetricMap(dim), SymmetricMap(dim)
 
-    def fit(self, *clouds: Tensor) -> Moments:
-        moments = fit_moments(*clouds)
+    def fit(self, rows: Batch) -> None:
+        self._take(fit_moments(rows.source, rows.target, weights=(rows.source_weights, rows.target_weights)))
+
+    def _take(self, moments: Moments) -> None:
         self.fitted.fill_(1)
         _assign(self.units, moments.units)
         _assign(self.varies, moments.varies)
@@ -36,38 +106,33 @@ class Frame(nn.Module):
         view = moments.covariances[-1].whitening(_whitening_power(len(self.units)))
         self.view.assign(view)
         self.outlet.assign(view.power(-1))
-        return moments
-
-    def standard_inputs(self, inputs: Tensor) -> Tensor:
-        return inputs
 
     def standard_target(self, target: Tensor) -> Tensor:
         return (target - self.target_centre) / self.units
 
-    def moved(self, standard: Tensor, network: nn.Module) -> Tensor:
-        raise NotImplementedError
+    def seen(self, standard: Tensor) -> Tensor:
+        return self.view(standard)
 
     def forward(self, inputs: Tensor, network: nn.Module) -> Tensor:
         moved = self.moved(self.standard_inputs(inputs), network)
         return torch.addcmul(self.target_centre, moved, self.units * self.varies)
 
 
-class TranslatorFrame(Frame):
+class TranslatorFrame(GaussianFrame):
     """Starts at the Gaussian map."""
 
     source_centre: Tensor
 
-    def __init__(self, dim: int) -> None:
-        super().__init__(dim)
+    def __init__(self, input_dim: int, dim: int) -> None:
+        super().__init__(input_dim, dim)
         self.register_buffer("source_centre", torch.zeros(dim))
         self.start, self.inlet = SymmetricMap(dim), SymmetricMap(dim)
 
-    def fit(self, *clouds: Tensor) -> Moments:
-        moments = super().fit(*clouds)
+    def _take(self, moments: Moments) -> None:
+        super()._take(moments)
         _assign(self.source_centre, moments.means[0])
         self.start.assign(moments.transport)
         self.inlet.assign(moments.covariances[0].whitening(_whitening_power(len(self.units))))
-        return moments
 
     def standard_inputs(self, inputs: Tensor) -> Tensor:
         return (inputs - self.source_centre) / self.units
@@ -79,35 +144,36 @@ class TranslatorFrame(Frame):
 class PotentialFrame(TranslatorFrame):
     """A gradient stays one only if its outlet is its inlet's transpose."""
 
-    def __init__(self, dim: int) -> None:
-        super().__init__(dim)
+    def __init__(self, input_dim: int, dim: int) -> None:
+        super().__init__(input_dim, dim)
         self.inverse = SymmetricMap(dim)
 
-    def fit(self, *clouds: Tensor) -> Moments:
-        moments = super().fit(*clouds)
+    def _take(self, moments: Moments) -> None:
+        super()._take(moments)
         source = moments.covariances[0]
         self.inlet.assign(source.whitening(0))
         self.outlet.assign(source.whitening(0))
         self.inverse.assign(moments.transport.power(-1))
-        return moments
 
 
-class GeneratorFrame(Frame):
+class GeneratorFrame(GaussianFrame):
     """Starts as the target's Gaussian, along as many principal axes as the noise has dimensions."""
 
     start: Tensor
 
-    def __init__(self, dim: int, noise_dim: int) -> None:
-        super().__init__(dim)
+    def __init__(self, noise_dim: int, dim: int) -> None:
+        super().__init__(noise_dim, dim)
         self.register_buffer("start", torch.eye(noise_dim, dim))
 
-    def fit(self, *clouds: Tensor) -> Moments:
-        moments = super().fit(*clouds)
+    def fit(self, rows: Batch) -> None:
+        self._take(fit_moments(rows.target, weights=[rows.target_weights]))
+
+    def _take(self, moments: Moments) -> None:
+        super()._take(moments)
         core, _, axes = moments.covariances[0]
         variances, vectors = torch.linalg.eigh(core)
         factor = (vectors * variances.clamp_min(0).sqrt()).T.flip(0)[: len(self.start)]
         _assign(self.start.zero_()[: len(factor)], factor if axes is None else factor @ axes.T)
-        return moments
 
     def moved(self, standard: Tensor, network: nn.Module) -> Tensor:
         return standard @ self.start + self.outlet(network(standard))

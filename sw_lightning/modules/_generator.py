@@ -8,16 +8,14 @@ from torch import Tensor, nn
 
 from sw_lightning import _distributed as group
 from sw_lightning._checks import check_count
-from sw_lightning._numerics import mean_variance
 from sw_lightning._random import Draws, derived_generator
-from sw_lightning.modules._frames import GeneratorFrame
-from sw_lightning.modules._network import Batch, NetworkModule, named
+from sw_lightning.modules._methods import GENERATOR_PRESETS, Method
+from sw_lightning.modules._network import NetworkModule, named
 from sw_lightning.modules._optimizers import LRSchedulerCallable, OptimizerCallable
-from sw_lightning.modules._presets import GENERATOR_PRESETS, find_preset
 from sw_lightning.slicers import Slicer
+from sw_lightning.stages import Batch
 
-_LEAST_NOISE, _MOST_NOISE = 8, 512
-_VALIDATION_SAMPLES = 2000
+_VALIDATION_SAMPLES, _FITTED_SAMPLES = 2000, 20_000
 
 
 class SWGenerator(NetworkModule):
@@ -38,12 +36,14 @@ class SWGenerator(NetworkModule):
     The other arguments are as for ``ResidualTranslator``.
     """
 
+    presets = GENERATOR_PRESETS
+
     def __init__(
         self,
         dim: int = 512,
         hidden: Sequence[int] | None = None,
         *,
-        preset: str | None = None,
+        preset: str | Method | None = None,
         noise_dim: int | None = None,
         network: nn.Module | None = None,
         slicer: str | Slicer | None = None,
@@ -60,36 +60,35 @@ class SWGenerator(NetworkModule):
         seed: int | None = None,
         on_divergence: str = "back_off",
     ) -> None:
-        chosen = find_preset(preset, GENERATOR_PRESETS)
+        if noise_dim is None:
+            noise_dim = self.method_for(preset).noise_dim(dim)
+        check_count("noise_dim", noise_dim)
         super().__init__(
-            **chosen.filling_in(slicer, num_slices, momentum, optimizer),
+            dim,
+            hidden,
+            noise_dim,
+            preset,
+            network,
+            patience,
+            slicer=slicer,
             slicer_options=slicer_options,
+            num_slices=num_slices,
             p=p,
             root=root,
             lr=lr,
             schedule=schedule,
+            momentum=momentum,
+            optimizer=optimizer,
             scheduler=scheduler,
             seed=seed,
             on_divergence=on_divergence,
         )
-        hidden = chosen.hidden if hidden is None else hidden
-        if noise_dim is None:
-            noise_dim = _LEAST_NOISE if preset is None else min(max(dim, _LEAST_NOISE), _MOST_NOISE)
-        check_count("noise_dim", noise_dim)
         self.noise_dim = noise_dim
-        frame = None if preset is None else GeneratorFrame(dim, noise_dim)
-        self._adopt(network, [noise_dim, *hidden, dim], chosen, frame, patience)
-        if network is None and frame is None:
-            # Identical samples would be matched by their row numbers, which tells the network nothing.
-            last = list(self.network.children())[-1]
-            nn.init.normal_(last.weight, std=0.05 / last.weight.shape[1] ** 0.5)  # type: ignore[arg-type, index]
-        self._keep_settings(dim=dim, hidden=hidden, noise_dim=noise_dim)
+        self._keep_settings(noise_dim=noise_dim)
 
     def forward(self, noise: Tensor) -> Tensor:
         """Samples (n, d) from noise (n, noise_dim)."""
-        if self.frame is not None:
-            return self.frame(noise, self._network_in_use())
-        return torch.addcmul(self.centre, self._network_in_use()(noise), self.unit)
+        return super().forward(noise)
 
     def sample(self, count: int, generator: torch.Generator | None = None) -> Tensor:
         """Draw ``count`` samples in eval mode, without gradients. No generator means the global seed."""
@@ -98,31 +97,20 @@ class SWGenerator(NetworkModule):
 
     def predict_step(self, batch: Any, batch_idx: int = 0) -> Tensor:
         generator = derived_generator(self.seed, "predict", batch_idx, group.rank())
-        return self.sample(len(self._given_clouds(batch)[0][0]), generator)
-
-    def example_inputs(self, count: int = 2) -> Tensor:
-        return self.unit.new_zeros(count, self.noise_dim)
+        return self.sample(len(self._given(batch).target), generator)
 
     def _drawn(self, count: int, generator: torch.Generator | None) -> Tensor:
-        return Draws(generator, self.unit.dtype, self.unit.device).normal(count, self.noise_dim)
+        return Draws(generator, self.frame.unit.dtype, self.frame.unit.device).normal(count, self.noise_dim)
 
-    def _validation_inputs(self, clouds: list[Tensor]) -> Tensor:
-        return self._drawn(_VALIDATION_SAMPLES, derived_generator("validation noise"))
-
-    def _plain_output(self, inputs: Tensor, network: nn.Module) -> Tensor:
-        return network(inputs)
-
-    def _standardise(self, inputs: Tensor, target: Tensor) -> None:
-        self.unit.fill_(mean_variance(target) ** 0.5 or 1.0)
-        self.centre.copy_(target.mean(0))
-
-    def _given_clouds(self, batch: Any) -> list[tuple[Tensor, Tensor | None]]:
-        weights = None
+    def _given(self, batch: Any) -> Batch:
         if isinstance(batch, Mapping):
-            batch, weights = named(batch, "target"), batch.get("target_weights")
-        return [(self._rows("target", batch[0] if isinstance(batch, list | tuple) else batch), weights)]
+            return Batch(torch.empty(0), named(batch, "target"), None, batch.get("target_weights"))
+        if isinstance(batch, Batch):
+            return batch._replace(source=torch.empty(0), source_weights=None)
+        return Batch(torch.empty(0), batch[0] if isinstance(batch, list | tuple) else batch)
 
-    def _unpack(self, batch: Any) -> Batch:
-        ((target, weights),) = self._given_clouds(batch)
-        self._session.draws = 0
-        return Batch(self.noise(len(target), self.noise_dim), target, None, weights)
+    def _with_inputs(self, batch: Batch, purpose: str | None = None) -> Batch:
+        if purpose is None:
+            return batch._replace(source=self.noise(len(batch.target), self.noise_dim))
+        count = _VALIDATION_SAMPLES if purpose == "validation" else _FITTED_SAMPLES
+        return batch._replace(source=self._drawn(count, derived_generator(f"{purpose} noise")))

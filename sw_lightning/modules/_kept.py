@@ -1,10 +1,44 @@
 """The weights that validation chose."""
 
 import math
+from collections.abc import Callable
 from copy import deepcopy
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from sw_lightning._random import derived_generator
+from sw_lightning.loss import sliced_wasserstein
+from sw_lightning.modules._frames import Frame
+from sw_lightning.stages import Batch
+
+_VALIDATION_SLICES = 500
+
+
+def _sliced_distance(frame: Frame, rows: Batch) -> float:
+    x, y = (frame.seen(frame.standard_target(cloud)) for cloud in (rows.source, rows.target))
+    weights: dict[str, Any] = {"x_weights": rows.source_weights, "y_weights": rows.target_weights}
+    slices = derived_generator("validation")
+    return sliced_wasserstein(x, y, num_slices=_VALIDATION_SLICES, root=True, generator=slices, **weights).item()
+
+
+@dataclass(frozen=True)
+class Stopping:
+    """How validation rows choose a network's weights. They are scored every 100 steps, and after the last.
+
+    Attributes:
+        measure: Scores outputs against their target, given the frame. Lower is better. By default it is SW2 (rooted).
+        logged_as: The score's key in the logs.
+        tolerance: The share by which later weights may be behind the best. They have learned what the score cannot see.
+        least_gain: The share by which they must beat the start, which the best of many noisy scores would by chance.
+    """
+
+    measure: Callable[[Frame, Batch], float] = _sliced_distance
+    logged_as: str = "val_sw2"
+    tolerance: float = 0.02
+    least_gain: float = 0.05
 
 
 class KeptWeights(nn.Module):
@@ -19,12 +53,8 @@ class KeptWeights(nn.Module):
         self.step: int | None = None
         self.best, self.stalled = math.inf, 0
 
-    def offer(self, network: nn.Module, step: int, score: float, tolerance: float, least_gain: float) -> None:
-        """Later weights win a near tie, since they have learned things that the score cannot see.
-
-        The start is left only for a gain of ``least_gain``, as the best of many noisy scores would beat it by chance.
-        """
-        most = self.best * (1 - least_gain if self.step == 0 and least_gain else 1 + tolerance)
+    def offer(self, network: nn.Module, step: int, score: float, rule: Stopping) -> None:
+        most = self.best * (1 - rule.least_gain if self.step == 0 and rule.least_gain else 1 + rule.tolerance)
         self.stalled = 0 if score < self.best else self.stalled + 1
         if score <= most and math.isfinite(score):
             self.network.load_state_dict(network.state_dict())

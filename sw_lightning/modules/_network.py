@@ -1,9 +1,11 @@
-"""Training a network so that its outputs match a target cloud."""
+"""Training a network, between stages that are fitted, so that the outputs match a target cloud."""
 
 import math
+import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,71 +13,73 @@ from torch.optim import Optimizer
 
 from sw_lightning import _distributed as group
 from sw_lightning._checks import Array, as_tensor, check_count
-from sw_lightning._modes import in_eval_mode
-from sw_lightning._numerics import full_precision, mean_variance
-from sw_lightning._random import derived_generator, sample_rows
-from sw_lightning.loss import LossRecord, sliced_wasserstein
+from sw_lightning._migration import migrate_network_weights
+from sw_lightning._modes import in_eval_mode, same_randomness
+from sw_lightning._numerics import full_precision, tame_padding
+from sw_lightning._random import derived_seed
+from sw_lightning.files import Schema
+from sw_lightning.loss import LossRecord
 from sw_lightning.modules._base import CloudPair, SWModule
-from sw_lightning.modules._frames import Frame
+from sw_lightning.modules._frames import FramedNetwork
 from sw_lightning.modules._kept import KeptWeights
-from sw_lightning.modules._networks import Potential, smooth_network, unnormalised_network
+from sw_lightning.modules._methods import Method, find_method
 from sw_lightning.modules._optimizers import UNIT_RATE
-from sw_lightning.modules._presets import Preset
-from sw_lightning.modules._rows import whole_clouds
+from sw_lightning.modules._rows import of_all_ranks, whole_clouds
 from sw_lightning.rates import ConstantRate, RateRule
+from sw_lightning.slicers import Slicer
+from sw_lightning.stages import Batch, Chain, Examples
 
-_CALIBRATION_ROWS = 2048
-_VALIDATION_SHARE, _VALIDATION_GAP, _VALIDATION_ROWS, _VALIDATION_SLICES = 0.1, 100, 2000, 500
-# The shares by which a later score may be worse than the best, and must be better than the start's. Learned features
-# and potentials improve a map in ways that linear slices do not see.
-_SEEN_GAINS, _UNSEEN_GAINS = (0.02, 0.05), (0.2, 0.0)
-
-
-class Batch(NamedTuple):
-    inputs: Tensor
-    target: Tensor
-    input_weights: Tensor | None = None
-    target_weights: Tensor | None = None
+_CALIBRATION_ROWS, _ENDLESS_STEPS = 2048, 2000
+_VALIDATION_SHARE, _VALIDATION_GAP, _VALIDATION_ROWS = 0.1, 100, 2000
 
 
 class NetworkModule(SWModule):
-    """With a preset, the network corrects a closed-form map inside a ``frame``, and the best weights are ``kept``.
+    """What the translator and the generator share. Its ``Method`` decides all that is not an argument."""
 
-    Without one, the default network works in units of the first batch's spread.
-    """
+    presets: Mapping[str, Method]
 
-    network: nn.Module
-    frame: Frame | None
-    kept: KeptWeights | None
-    unit: Tensor
-    centre: Tensor
-
-    def _adopt(
+    def __init__(
         self,
+        dim: int,
+        hidden: Sequence[int] | None,
+        input_dim: int,
+        preset: str | Method | None,
         network: nn.Module | None,
-        widths: Sequence[int],
-        preset: Preset,
-        frame: Frame | None,
         patience: int | None,
+        **settings: Any,
     ) -> None:
+        method = self.method_for(preset)
+        defaults = {"slicer": method.slicer, "num_slices": method.num_slices}
+        defaults["momentum"] = method.momentum if settings["optimizer"] is None else 0.0
+        super().__init__(**settings | {name: value for name, value in defaults.items() if settings[name] is None})
+        self.method = method = method.for_slicer(self.loss.slicer)
         if patience is not None:
             check_count("patience", patience)
-        if network is not None:
-            self._own_objects.append("network")
-        self.dim, self._preset, self._patience = widths[-1], preset, patience
-        self._checks_width = network is None or frame is not None
-        build = (
-            unnormalised_network
-            if preset.network is smooth_network and self.loss.slicer.has_features
-            else preset.network
+        if (make_frame := method.frame if network is None else method.frame_for_own_network) is None:
+            raise ValueError(
+                f"preset={method.name!r} trains a network of its own; leave out network=, or use 'standard'"
+            )
+        own = {"network": network is not None, "preset": self.presets.get(method.name) != self.method_for(preset)}
+        self._own_objects += [name for name, given in own.items() if given]
+        hidden = method.hidden if hidden is None else hidden
+        self.dim, self._input_dim, self._patience, self.schema = dim, input_dim, patience, Schema(dim)
+        self.before, self.after = (Chain(make() for make in makers) for makers in (method.before, method.after))
+        self.frame = make_frame(input_dim, dim)
+        self.network = (
+            method.network([self.frame.widths[0], *hidden, self.frame.widths[1]]) if network is None else network
         )
-        self.network, self.frame = build(widths) if network is None else network, frame
-        self.kept = None if frame is None and patience is None else KeptWeights(self.network)
-        self.register_buffer("unit", torch.ones(()))
-        self.register_buffer("centre", torch.zeros(self.dim if self._checks_width else ()))
-        if self._checks_width:
-            self.loss.slicer.prepare(self.dim)
-        self._keep_settings(preset=preset.name, patience=patience)
+        self.kept = KeptWeights(self.network) if method.validates or patience is not None else None
+        if self.frame.checks_width:
+            self.loss.slicer.prepare(self.frame.widths[1])
+        self.register_load_state_dict_pre_hook(migrate_network_weights)
+        name = None if preset is None or own["preset"] else method.name
+        self._keep_settings(dim=dim, hidden=hidden, preset=name, patience=patience)
+
+    @classmethod
+    def method_for(cls, preset: str | Method | None, slicer: Slicer | None = None) -> Method:
+        """The ``Method`` that a value of ``preset`` stands for, with this slicer if one is given."""
+        method = find_method(preset, cls.presets)
+        return method if slicer is None else method.for_slicer(slicer)
 
     @property
     def validation_share(self) -> float:
@@ -87,165 +91,226 @@ class NetworkModule(SWModule):
         """The step whose weights validation chose, and which eval mode uses. None if those are simply the last."""
         return None if self.kept is None else self.kept.step
 
-    def _unpack(self, batch: Any) -> Batch:
-        raise NotImplementedError
+    @property
+    def stage_seconds(self) -> dict[str, float]:
+        """How long each stage took to fit, by its name. A stage that validation turned down is listed too."""
+        return dict(self._progress.seconds)
 
-    def _given_clouds(self, batch: Any) -> list[tuple[Tensor, Tensor | None]]:
-        """The clouds that come from the data, with their weights."""
-        raise NotImplementedError
-
-    def _plain_output(self, inputs: Tensor, network: nn.Module) -> Tensor:
-        """With no frame: the network's own output."""
-        raise NotImplementedError
-
-    def _standardise(self, inputs: Tensor, target: Tensor) -> None:
-        raise NotImplementedError
-
-    def _validation_inputs(self, clouds: list[Tensor]) -> Tensor:
-        return clouds[0]
-
-    def _penalty(self, standard: Tensor, moved: Tensor, target: Tensor) -> Tensor | None:
-        return None
+    def chain(self) -> Chain:
+        """The whole map as plain stages, with the weights that this mode uses. It shares them with the module."""
+        return Chain([*self.before, FramedNetwork(self.frame, self._network_in_use()), *self.after], fitted=True)
 
     def _network_in_use(self) -> nn.Module:
         live = self.training or self._session.is_measuring
         return self.network if live or self.kept is None or self.kept.step is None else self.kept.network
 
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.after(self.frame(self.before(inputs), self._network_in_use()))
+
+    def _given(self, batch: Any) -> Batch:
+        """What a loader's batch holds, unchecked."""
+        raise NotImplementedError
+
+    def _with_inputs(self, batch: Batch, purpose: str | None = None) -> Batch:
+        """A generator draws its noise: for one update, or the same each time for a ``purpose``."""
+        return batch
+
+    def _checked(self, batch: Any) -> Batch:
+        given = self._given(batch)
+        source, target = (
+            self._here(rows) if rows.shape == (0,) else _tamed(self._rows(name, rows), weights)
+            for name, rows, weights in zip(("source", "target"), map(as_tensor, given[:2]), given[2:], strict=False)
+        )
+        return given._replace(source=source, target=target)
+
     def _rows(self, name: str, rows: Array) -> Tensor:
         """Rows on the module's device, in its dtype. A network of the user's gets them in their own shape."""
-        rows = as_tensor(rows).to(self.unit.dtype).to(self.unit.device)
-        if self._checks_width and (rows.ndim < 2 or math.prod(rows.shape[1:]) != self.dim):
+        rows = self.schema.rows(rows).to(self.frame.unit.dtype).to(self.frame.unit.device)
+        if self.frame.checks_width and (rows.ndim < 2 or math.prod(rows.shape[1:]) != self.dim):
             raise ValueError(
                 f"{name} has shape {tuple(rows.shape)}, but this {type(self).__name__} was built with dim={self.dim}; "
                 f"give rows of shape (points, {self.dim}), or build it with their dim"
             )
-        return rows.flatten(1) if self._checks_width else rows
+        return rows.flatten(1) if self.frame.checks_width else rows
+
+    def _framed(self, batch: Any) -> Batch:
+        return self.frame.standard(self.before.advance(self._with_inputs(self._checked(batch))))
 
     def clouds(self, batch: Any) -> CloudPair:
-        """The outputs and the target. With a preset, both are centred, scaled and whitened."""
-        inputs, target, *weights = self._unpack(batch)
-        if self.frame is None:
-            return CloudPair(self(inputs).flatten(1), target.flatten(1), *weights)
-        standard, target = self.frame.standard_inputs(inputs), self.frame.standard_target(target)
-        moved = self.frame.moved(standard, self._network_in_use())
-        penalty = self._penalty(standard, moved, target) if self.training and not self._session.is_measuring else None
-        return CloudPair(self.frame.view(moved), self.frame.view(target), weights[0], weights[1], penalty)
-
-    def _uses_adam(self) -> bool:
-        """Learned features and potentials move under the network's feet, which SGD's measured rate cannot follow."""
-        return self.frame is not None and self._learns_beyond_sw() and self._make_optimizer is None
-
-    def _learns_beyond_sw(self) -> bool:
-        return self._preset.network is Potential or self.loss.slicer.has_features
+        """The outputs and the target, as the method's frame shows them to the loss."""
+        standard, frame, session = self._framed(batch), self.frame, self._session
+        moved, penalty = frame.moved(standard.source, self._network_in_use()), None
+        if self.method.penalty is not None and self.training and not session.is_measuring:
+            progress = self.global_step / (session.total_steps if session.total_steps < math.inf else _ENDLESS_STEPS)
+            penalty = self.method.penalty(frame, self.network, standard, moved, min(1.0, progress))
+        weights = standard.source_weights, standard.target_weights
+        return CloudPair(frame.seen(moved), frame.seen(standard.target), *weights, penalty)
 
     def _own_optimizer(self, parameters: list[Tensor]) -> Optimizer:
-        if not self._uses_adam():
+        if self.method.adam is None:
             return super()._own_optimizer(parameters)
         # In float16 the usual epsilon is 0.
-        epsilon = 1e-4 if self.unit.dtype == torch.float16 else 1e-8
+        epsilon = 1e-4 if self.frame.unit.dtype == torch.float16 else 1e-8
         rate = UNIT_RATE if isinstance(self.lr, str) else self.lr
-        return torch.optim.Adam(parameters, rate, self._preset.adam_betas, epsilon)
+        return torch.optim.Adam(parameters, rate, self.method.adam.betas, epsilon)
 
     def _automatic_rule(self, optimizer: Optimizer) -> RateRule:
-        if self._uses_adam():
-            return ConstantRate(self._preset.adam_rate, is_effective=True)
-        return super()._automatic_rule(optimizer)
+        if self.method.adam is None or self._make_optimizer is not None:
+            return super()._automatic_rule(optimizer)
+        return ConstantRate(self.method.adam.rate, is_effective=True)
 
     def _prepare(self, batch: Any) -> None:
         if self._session.prepared_at < 0:
-            self._read_data(batch)
+            self._begin(batch)
         super()._prepare(batch)
 
-    def _read_data(self, batch: Any) -> None:
-        loader, progress = self.trainer.train_dataloader, self._progress
-        if self.kept is not None:
-            self._session.validation = self._validation_rows(loader)
-        if self.frame is not None and not self.frame.fitted:
-            given = getattr(loader, "clouds", None) or whole_clouds(loader, self._given_clouds, batch)
-            assert given is not None
-            self.start_from(*given)
-        elif self.frame is None and progress.spread is None:
-            inputs, target = (group.global_sample(rows, _CALIBRATION_ROWS) for rows in self._unpack(batch)[:2])
-            _check_finite(inputs, target)
-            progress.spread = mean_variance(target)
-            if self._checks_width:
-                self._standardise(inputs.float(), target.float())
+    def _begin(self, batch: Any) -> None:
+        session = self._session
+        session.examples = examples = self._examples(batch)
+        self.schema = examples.schema or self.schema
+        self.after.forget()
+        if not self.frame.fitted:
+            self._start(examples)
+        session.validation = examples.validation if self.kept is not None else None
+        if session.validation is not None:
+            rows = self._checked(session.validation.sample(_VALIDATION_ROWS, "validation"))
+            session.validation = self.before.advance(self._with_inputs(rows.each(self._here), "validation"))
+        elif self._patience is not None:
+            raise ValueError("patience needs validation rows; give fit a validation loader, or more rows")
+        session.timed_at = time.perf_counter()
         if self.global_step == 0 and self.kept is not None:
             self.kept.forget()
             self._validate(0)
 
+    def _here(self, rows: Tensor) -> Tensor:
+        return rows.to(self.device)
+
+    def _examples(self, batch: Any) -> Examples:
+        loader = self.trainer.train_dataloader
+        given: Examples | None = getattr(loader, "examples", None)
+        if self.frame.needs_all_rows or self.method.before or self.method.after:
+            whole = given.whole if given else whole_clouds(loader, self._checked)
+        else:
+            whole = None
+        whole = whole or of_all_ranks(self._checked(batch), _CALIBRATION_ROWS)
+        if given is not None:
+            return given._replace(whole=whole)
+        return Examples(whole, whole, self.kept and whole_clouds(self.trainer.val_dataloaders, self._checked))
+
     def start_from(self, *clouds: Array) -> None:
-        """Fit a preset's closed-form start to the source and the target, or to a generator's target, each (rows, d).
+        """Fit all that comes before the network to a source and a target, or to a generator's target, each (rows, d).
 
         ``fit`` does this by itself from the training loader, unless it has been done.
         """
-        if self.frame is None:
-            raise ValueError("only a preset has a closed-form start; build the module with preset='standard'")
-        rows = [as_tensor(cloud).flatten(1) for cloud in clouds]
-        for cloud in rows:
-            self._rows("a cloud", cloud[:1])
-        _check_finite(*rows)
-        self.frame.fit(*rows)
+        whole = self._given([self.schema.rows(cloud).flatten(1) for cloud in clouds])
+        self._start(Examples(whole, whole))
+
+    def _start(self, examples: Examples) -> None:
+        self._checked(examples.whole.each(lambda rows: rows[:1]))
+        if not all(cloud.isfinite().all() for cloud in examples.whole[:2]):
+            raise ValueError("the training rows hold NaN or infinite values; remove or fill them")
+        whole = examples.whole
+        if self.method.before:
+            training, validation, whole = (self._for_stages(rows, name) for name, rows in _parts(examples))
+            self._fit_chain(self.before, training, validation)
+            whole = self._outputs(self.before, whole)
+        started = time.perf_counter()
+        self.frame.fit(whole)
+        self._progress.seconds |= dict.fromkeys(filter(None, [self.frame.start_name]), time.perf_counter() - started)
         for buffer in self.frame.buffers() if group.world_size() > 1 and self._trainer is not None else []:
             torch.distributed.broadcast(buffer, 0)  # eigenvectors may differ between machines
 
-    def _validation_rows(self, loader: object) -> list[Tensor] | None:
-        if hasattr(loader, "validation"):
-            clouds = loader.validation
-        else:
-            clouds = whole_clouds(self.trainer.val_dataloaders, self._given_clouds)
-        if clouds is None and self._patience is not None:
-            raise ValueError("patience needs validation rows; give fit a validation loader, or more rows")
-        picked = [sample_rows(rows, _VALIDATION_ROWS, derived_generator("validation")) for rows in clouds or []]
-        return [self._rows("validation", rows) for rows in picked] or None
+    def _for_stages(self, rows: Batch | None, purpose: str) -> Any:
+        return rows and self._with_inputs(rows, purpose).each(lambda part: part.detach().cpu().float())
+
+    def _outputs(self, chain: Chain, rows: Batch | None) -> Any:
+        """What ``chain`` leaves of rows on the CPU."""
+        if rows is None:
+            return None
+        with in_eval_mode(self):
+            return chain.advance(rows.each(lambda part: part.to(self.frame.unit))).each(lambda part: part.cpu().float())
+
+    def _fit_chain(self, chain: Chain, training: Batch, validation: Batch | None) -> None:
+        """The first rank fits it, so that all have the very same stages."""
+        shared: list[Any] = [None]
+        if group.rank() == 0 or self._trainer is None:
+            with torch.no_grad(), same_randomness(self.device), full_precision(torch.device("cpu")):
+                torch.default_generator.manual_seed(derived_seed(self.seed, "stages"))
+                shared = [(chain.fit(training, validation), chain.state_dict())]
+        if group.world_size() > 1 and self._trainer is not None:
+            torch.distributed.broadcast_object_list(shared, 0)
+            chain.load_state_dict(shared[0][1])
+        self._progress.seconds |= shared[0][0]
+        chain.to(self.frame.unit)
 
     def _weights(self) -> dict[str, Tensor]:
-        return {name: value for name, value in super()._weights().items() if not name.startswith(("frame.", "kept."))}
+        fitted = ("before.", "frame.", "kept.", "after.")
+        return {name: value for name, value in super()._weights().items() if not name.startswith(fitted)}
 
     def _validate(self, step: int) -> None:
-        """Keep the present weights if their SW2 on the validation rows is the best so far, or within noise of it."""
-        clouds = self._session.validation
-        if clouds is None or self.kept is None:
+        """Keep the present weights if their score on the validation rows is the best so far, or within noise of it."""
+        rows, stopping = self._session.validation, self.method.stopping
+        if rows is None or self.kept is None:
             return
         with self._measuring(), full_precision(self.device):
-            pair = [self(self._validation_inputs(clouds)).flatten(1), clouds[-1].flatten(1)]
-            x, y = (rows if self.frame is None else self.frame.view(self.frame.standard_target(rows)) for rows in pair)
-            slices = derived_generator("validation")
-            score = sliced_wasserstein(x, y, num_slices=_VALIDATION_SLICES, root=True, generator=slices).item()
+            score = stopping.measure(self.frame, rows._replace(source=self.frame(rows.source, self.network)))
         score = group.agreed(score, self.device)
-        self.kept.offer(self.network, step, score, *_UNSEEN_GAINS if self._learns_beyond_sw() else _SEEN_GAINS)
-        self._log_now("val_sw2", torch.tensor(score), step)
+        self.kept.offer(self.network, step, score, stopping)
+        self._log_now(stopping.logged_as, torch.tensor(score), step)
         self.trainer.should_stop |= self.kept.stalled >= (self._patience or math.inf)
 
     def _after_update(self, step: int, last: bool) -> None:
         super()._after_update(step, last)
         if last or step % _VALIDATION_GAP == 0:
             self._validate(step)
+        if self.trainer.should_stop and not last:
+            super()._after_update(step, last := True)
+        seconds, session, now = self._progress.seconds, self._session, time.perf_counter()
+        seconds[FramedNetwork.name], session.timed_at = (
+            seconds.get(FramedNetwork.name, 0.0) + now - session.timed_at,
+            now,
+        )
+        self._progress.converged = last
+        if last and self.method.after and session.examples is not None:
+            self.after.forget()
+            with in_eval_mode(self):
+                so_far = self.chain()
+            rows = [self._outputs(so_far, self._for_stages(rows, name)) for name, rows in _parts(session.examples)[:2]]
+            self._fit_chain(self.after, *rows)
+
+    def on_train_end(self) -> None:
+        super().on_train_end()
+        self._session.examples = self._session.validation = None
 
     def _curvature_is_due(self) -> bool:
-        """Batch norm keeps the paper's network as sharp as it starts."""
-        return self.frame is not None and super()._curvature_is_due()
+        return self.frame.sharpens and super()._curvature_is_due()
 
     def _trained_rows(self, batch: Any) -> Tensor:
-        if self.frame is None:
-            return self._plain_output(self._unpack(batch).inputs, self.network)
-        return self.clouds(batch).x
+        self._session.draws = 0
+        return self.frame.trained_rows(self._framed(batch).source, self.network)
 
     def _objective(self, record: LossRecord) -> Tensor:
-        return super()._objective(record) / self.unit.float() ** (2 if self._session.is_auto else record.degree)
+        return super()._objective(record) / self.frame.unit.float() ** (2 if self._session.is_auto else record.degree)
 
     def _watch_order(self, batch: Any, pair: CloudPair) -> None:
-        for name, (rows, _) in zip(("target", "source"), reversed(self._given_clouds(batch)), strict=False):
+        for name, rows in zip(("source", "target"), self._checked(batch), strict=False):
             self._session.watches[name].add(rows, self._progress.batches)
 
     def _evaluated(self, inputs: Tensor, batch_size: int = 8192) -> Tensor:
         """Outputs in eval mode, on the inputs' device."""
         with in_eval_mode(self):
-            return torch.cat([self(part.to(self.unit)).to(inputs.device) for part in inputs.split(batch_size)])
+            return torch.cat([self(part.to(self.frame.unit)).to(inputs.device) for part in inputs.split(batch_size)])
+
+    def _stored(self) -> dict[str, Any]:
+        return super()._stored() | {"columns": self.schema.columns}
+
+    def _take_results(self, results: dict[str, Any]) -> None:
+        super()._take_results(results)
+        self.schema = replace(self.schema, columns=results.get("columns"))
 
     def example_inputs(self, count: int = 2) -> Tensor:
         """Rows of the shape that ``forward`` takes, for tracing and exporting."""
-        return self.unit.new_zeros(count, self.dim)
+        return self.frame.unit.new_zeros(count, self._input_dim)
 
     def to_torchscript(
         self, file_path: str | Path | None = None, method: str | None = None, example_inputs: Any = None, **kwargs: Any
@@ -255,9 +320,16 @@ class NetworkModule(SWModule):
         return super().to_torchscript(file_path, "trace", inputs, **kwargs)
 
 
-def _check_finite(*clouds: Tensor) -> None:
-    if not all(cloud.isfinite().all() for cloud in clouds):
-        raise ValueError("the training rows hold NaN or infinite values; remove or fill them")
+def _parts(examples: Examples) -> list[tuple[str, Batch | None]]:
+    return [("training", examples.training), ("validation", examples.validation), ("whole", examples.whole)]
+
+
+def _tamed(rows: Tensor, weights: Tensor | None) -> Tensor:
+    """What a row of weight zero holds must not reach the network, where it could overflow."""
+    if weights is None or (weights := as_tensor(weights)).shape != rows.shape[:1]:
+        return rows
+    shares = weights.to(rows.device) / weights.sum().clamp_min(1e-30)
+    return tame_padding(rows.flatten(1), shares).view_as(rows)
 
 
 def named(batch: Mapping[str, Any], key: str) -> Any:

@@ -15,6 +15,13 @@ def paper_network(widths: Sequence[int]) -> nn.Sequential:
     return _perceptron(widths, lambda width: [nn.BatchNorm1d(width), nn.LeakyReLU(0.2)])
 
 
+def paper_generator(widths: Sequence[int]) -> nn.Sequential:
+    """Identical samples would be matched by their row numbers, which tells the network nothing. So it starts near 0."""
+    network = paper_network(widths)
+    nn.init.normal_(cast(Tensor, network[-1].weight), std=0.05 / widths[-2] ** 0.5)
+    return network
+
+
 def smooth_network(widths: Sequence[int]) -> nn.Sequential:
     """Nothing in it depends on the other rows of a batch, so any number of devices trains it alike."""
     return _perceptron(widths, lambda width: [nn.LayerNorm(width), nn.SiLU()])

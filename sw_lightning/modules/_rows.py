@@ -1,31 +1,30 @@
-"""Reading a loader's rows for the closed-form start and for validation, without disturbing the loader."""
+"""Reading a loader's rows for the fitted stages and for validation, without disturbing the loader."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import torch
-from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from sw_lightning import _distributed as group
 from sw_lightning._loaders import Repeated
 from sw_lightning._random import derived_generator
+from sw_lightning.stages import Batch
 
 _MOST_ROWS = 20_000
 
-Unpack = Callable[[Any], list[tuple[Tensor, Tensor | None]]]
-"""From a batch to its clouds, each with its weights."""
 
-
-def whole_clouds(loader: object, unpack: Unpack, batch: object = None) -> list[Tensor] | None:
-    """Up to 20,000 rows of each cloud, alike on every rank. A loader that cannot be read twice gives just ``batch``."""
-    parts: list[list[tuple[Tensor, Tensor | None]]] = []
-    rows = 0
-    for one in _batches(loader) or ([] if batch is None else [batch]):
+def whole_clouds(loader: object, unpack: Callable[[Any], Batch]) -> Batch | None:
+    """Up to 20,000 rows of each cloud, alike on every rank. None if the loader cannot be read twice."""
+    parts, rows = [], 0
+    for one in _batches(loader) or []:
         parts.append(unpack(one))
-        if (rows := rows + len(parts[-1][0][0])) >= _MOST_ROWS:
+        if (rows := rows + max(len(parts[-1].source), len(parts[-1].target))) >= _MOST_ROWS:
             break
-    return [group.global_sample(_joined(cloud), _MOST_ROWS) for cloud in zip(*parts, strict=True)] or None
+    return of_all_ranks(Batch.joined(*parts), _MOST_ROWS) if parts else None
+
+
+def of_all_ranks(batch: Batch, most: int) -> Batch:
+    return batch.each(lambda rows: group.global_sample(rows, most)).without_weightless()
 
 
 def _batches(loader: object) -> Iterable[object] | None:
@@ -36,11 +35,3 @@ def _batches(loader: object) -> Iterable[object] | None:
         shuffled = {"shuffle": True, "generator": derived_generator("rows")}
         return DataLoader(loader.dataset, loader.batch_size, collate_fn=loader.collate_fn, **shuffled)  # type: ignore[arg-type]
     return loader if isinstance(loader, Repeated) else None
-
-
-def _joined(parts: Iterable[tuple[Tensor, Tensor | None]]) -> Tensor:
-    rows, weights = zip(*parts, strict=True)
-    if weights[0] is None:
-        return torch.cat(rows)
-    chances = torch.cat(weights).cpu().float()
-    return torch.cat(rows)[torch.multinomial(chances, len(chances), True, generator=derived_generator("rows"))]

@@ -3,10 +3,10 @@
 import math
 from dataclasses import dataclass, field
 
-from torch import Tensor
 from torch.optim import Optimizer
 
 from sw_lightning.modules._shuffling import ShuffleWatch
+from sw_lightning.stages import Batch, Examples
 
 
 @dataclass
@@ -24,7 +24,9 @@ class Session:
     prepared_at: int = -1
     draws: int = 0
     batch: object = None
-    validation: list[Tensor] | None = None
+    timed_at: float = 0.0
+    examples: Examples | None = None
+    validation: Batch | None = None
     watches: dict[str, ShuffleWatch] = field(
         default_factory=lambda: {name: ShuffleWatch(name) for name in ("source", "target")}
     )

@@ -1,7 +1,7 @@
 """What a module keeps in checkpoints besides its weights: plain values only, so that they load safely."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
@@ -20,10 +20,10 @@ _FOR_TRAINING = ("optimizer", "scheduler")
 @dataclass
 class Progress:
     batches: int = 0
-    spread: float | None = None
     measured_at: int = -1
     converged: bool = False
     stuck: bool = False
+    seconds: dict[str, float] = field(default_factory=dict)
 
 
 class StoredModule(LightningModule, ReturnsResults):

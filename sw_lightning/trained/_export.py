@@ -5,9 +5,9 @@ from copy import deepcopy
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
 
 from sw_lightning._atomic import replacing
+from sw_lightning._modes import in_eval_mode
 from sw_lightning._paths import FileName, from_extra
 from sw_lightning.color import Look
 from sw_lightning.modules import ResidualTranslator, SWGenerator
@@ -36,22 +36,10 @@ def export(model: Model, path: FileName) -> None:
             _export_network(model, partial)
 
 
-class _Forward(nn.Module):
-    def __init__(self, model: ResidualTranslator | SWGenerator) -> None:
-        super().__init__()
-        self.model = deepcopy(model).cpu().float().requires_grad_(False)
-        del self.model.loss
-        if self.model.kept is not None and self.model.kept_step is not None:
-            self.model.network = self.model.kept.network
-        self.model.kept = None
-
-    def forward(self, rows: Tensor) -> Tensor:
-        return self.model(rows)
-
-
 def _export_network(model: ResidualTranslator | SWGenerator, path: Path) -> None:
-    forward = _Forward(model).eval()
-    example, shapes = (forward.model.example_inputs(4),), ({0: torch.export.Dim("rows")},)
+    with in_eval_mode(model):
+        forward = deepcopy(model.chain()).cpu().float().requires_grad_(False).eval()
+    example, shapes = (model.example_inputs(4).cpu().float(),), ({0: torch.export.Dim("rows")},)
     if path.suffix.lower() == ".pt2":
         with path.open("wb") as file:
             torch.export.save(torch.export.export(forward, example, dynamic_shapes=shapes), file)

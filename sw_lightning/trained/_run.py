@@ -10,8 +10,8 @@ from sw_lightning._paths import FileName, first_line
 from sw_lightning._runs._files import CHECKPOINT, CONFIG, DECODER, Record, read_config
 from sw_lightning.color import Look
 from sw_lightning.encoders import Encoder, PCAEncoder, pretrained_encoder
-from sw_lightning.files import names_read_in_format_1
-from sw_lightning.modules import DatasetFlow, ParticleFlow, ResidualTranslator, SWGenerator
+from sw_lightning.files import Schema, names_read_in_format_1
+from sw_lightning.modules import DatasetFlow, Method, ParticleFlow, ResidualTranslator, SWGenerator
 from sw_lightning.slicers import Clouds, Slicer, slicer_names
 
 Model = ResidualTranslator | SWGenerator | Look | ParticleFlow | DatasetFlow
@@ -26,11 +26,12 @@ _MODULES: dict[str, Any] = {
 }
 
 
-def load(run: FileName) -> Model:
+def load(run: FileName, preset: Method | None = None) -> Model:
     """The model that a run's outputs came from, on the CPU and in eval mode. No code that the run names is imported.
 
     Args:
         run: The run's folder.
+        preset: The ``Method`` that it was trained with, if that is your own. Checkpoints hold no code.
 
     Returns:
         A ``ResidualTranslator`` to ``predict`` with, an ``SWGenerator`` to ``sample`` from, a colour run's ``Look``, or
@@ -39,7 +40,7 @@ def load(run: FileName) -> Model:
     Raises:
         ValueError: If the folder holds no run, the run trains no model, or its checkpoint is missing or damaged.
     """
-    return SavedRun(run).model()
+    return SavedRun(run).model(preset)
 
 
 class SavedRun:
@@ -57,7 +58,7 @@ class SavedRun:
             raise ValueError(f"{self.folder} holds no run; give the folder that a recipe wrote, with {CONFIG} in it")
         self.recipe, self.settings, self._record = config.recipe, config.settings, Record.read(self.folder)
 
-    def model(self) -> Model:
+    def model(self, preset: Method | None = None) -> Model:
         """See ``load``."""
         if self.recipe not in _MODULES:
             raise ValueError(f"{self.folder} is a run of {self.recipe}, which trains no model")
@@ -76,9 +77,11 @@ class SavedRun:
             settings["slicer"] = Slicer() if "network.1.weight" in state else _WithFeatures()
             state = {key: value for key, value in state.items() if not key.startswith("loss.")}
         with torch.random.fork_rng([]):
-            module = _MODULES[self.recipe](**settings)
+            module = _MODULES[self.recipe](**settings | ({} if preset is None else {"preset": preset}))
         module.on_load_checkpoint(checkpoint)
         module.load_state_dict(state)
+        if self.recipe in ("translate", "generate") and module.schema.columns is None:
+            module.schema = Schema(module.dim, self.columns)
         if self.recipe != "color":
             return module.eval()
         look = Look.fit(settings["source"], module.particles, module.source_weights, self.settings["smoothing"])

@@ -12,7 +12,7 @@ from support import ROOT, command, recipe, refusal
 from sw_lightning import DatasetFlow, ParticleFlow, ResidualTranslator, SWGenerator
 
 FIXTURES = ROOT / "tests" / "fixtures"
-FORMATS = pytest.mark.parametrize("folder", [FIXTURES / "format-1", FIXTURES / "format-2"], ids=["1", "2"])
+FORMATS = pytest.mark.parametrize("folder", [FIXTURES / f"format-{number}" for number in "123"], ids=list("123"))
 MODULES = {"translate": ResidualTranslator, "generate": SWGenerator, "flow": ParticleFlow, "dataset-flow": DatasetFlow}
 
 

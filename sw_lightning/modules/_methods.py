@@ -1,0 +1,176 @@
+"""All that a translator's or a generator's ``preset`` decides, as one value."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from sw_lightning._checks import choose
+from sw_lightning.modules._frames import Frame, GeneratorFrame, PotentialFrame, TranslatorFrame
+from sw_lightning.modules._kept import Stopping
+from sw_lightning.modules._networks import (
+    Potential,
+    paper_generator,
+    paper_network,
+    smooth_network,
+    unnormalised_network,
+)
+from sw_lightning.modules._penalties import Displacement, Penalty, SemiDual
+from sw_lightning.modules._plain_frames import BareGenerator, BareTranslator, PlainGenerator, PlainTranslator
+from sw_lightning.slicers import Slicer
+from sw_lightning.stages import Stage
+
+FrameMaker = Callable[[int, int], Frame]
+
+
+def _eight(dim: int) -> int:
+    return 8
+
+
+class Adam(NamedTuple):
+    """A method's settings for Adam: its ``rate``, which is warmed up and decayed, and its ``betas``."""
+
+    rate: float
+    betas: tuple[float, float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Method:
+    """How a translator or a generator is built and trained. Make your own from a preset, with ``dataclasses.replace``.
+
+    Rows pass through the stages ``before``, then the network in its ``frame``, and then the stages ``after``.
+
+    Attributes:
+        name: What runs and checkpoints call it.
+        before: Functions of no argument, such as classes, that each build a ``Stage`` to fit before training.
+        frame: Builds the network's start, and the view that the loss has, from the inputs' and the outputs' widths.
+        frame_for_own_network: The same, for a network of the user's. None refuses one.
+        network: Builds the network from its widths, inputs first.
+        hidden: The hidden widths.
+        after: Like ``before``, for stages that are fitted after training.
+        noise_dim: Gives a generator's dimension of noise for rows of d columns.
+        penalty: What training descends beside the loss, or None.
+        slicer: The slicer's name.
+        num_slices: L.
+        momentum: SGD's.
+        adam: Train with Adam. None is SGD at the automatic rate.
+        batch_size: The global batch that the estimators and the commands use.
+        steps: The most updates that they make.
+        validates: Whether rows are set aside for ``stopping``, even if the user gives no ``patience``.
+        stopping: How validation rows choose the weights.
+        with_features: Other values for any of these fields, for a slicer that has features.
+    """
+
+    name: str
+    before: Sequence[Callable[[], Stage]] = ()
+    frame: FrameMaker
+    frame_for_own_network: FrameMaker | None
+    network: Callable[[Sequence[int]], nn.Module]
+    hidden: Sequence[int]
+    after: Sequence[Callable[[], Stage]] = ()
+    noise_dim: Callable[[int], int] = _eight
+    penalty: Penalty | None = None
+    slicer: str = "sw"
+    num_slices: int = 50
+    momentum: float = 0.0
+    adam: Adam | None = None
+    batch_size: int
+    steps: int
+    validates: bool = True
+    stopping: Stopping = field(default_factory=Stopping)
+    with_features: Mapping[str, Any] = field(default_factory=dict)
+
+    def for_slicer(self, slicer: Slicer) -> "Method":
+        """This method, with the values of ``with_features`` if that slicer has features."""
+        return replace(self, **self.with_features) if slicer.has_features else self
+
+
+def _own_width(dim: int) -> int:
+    return min(max(dim, 8), 512)
+
+
+# Learned features and potentials improve a map in ways that the validation's linear slices do not see.
+_UNSEEN_GAINS = Stopping(tolerance=0.2, least_gain=0.0)
+_PAPER = Method(
+    name="paper",
+    frame=PlainTranslator,
+    frame_for_own_network=BareTranslator,
+    network=paper_network,
+    hidden=(1024, 1024),
+    batch_size=2048,
+    steps=10_000,
+    validates=False,
+    with_features={"stopping": _UNSEEN_GAINS},
+)
+_PAPER_GENERATOR = replace(
+    _PAPER, frame=PlainGenerator, frame_for_own_network=BareGenerator, network=paper_generator, hidden=(256, 512, 1024)
+)
+_STANDARD = Method(
+    name="standard",
+    frame=TranslatorFrame,
+    frame_for_own_network=TranslatorFrame,
+    network=smooth_network,
+    hidden=(256, 256),
+    penalty=Displacement(0.01, 0.001),
+    num_slices=128,
+    momentum=0.9,
+    batch_size=1024,
+    steps=1500,
+    # Features move under the network's feet, which SGD's measured rate cannot follow.
+    with_features={
+        "network": unnormalised_network,
+        "adam": Adam(2e-3, (0.5, 0.99)),
+        "stopping": _UNSEEN_GAINS,
+        "batch_size": 256,
+        "steps": 7000,
+    },
+)
+_OPTIMAL = replace(
+    _STANDARD,
+    name="optimal",
+    frame=PotentialFrame,
+    frame_for_own_network=None,
+    network=Potential,
+    hidden=(64, 64),
+    penalty=SemiDual(10.0, 0.3),
+    adam=Adam(7e-3, (0.9, 0.99)),
+    batch_size=256,
+    steps=4000,
+    stopping=_UNSEEN_GAINS,
+    with_features={},
+)
+
+
+def _by_name(*methods: Method) -> Mapping[str, Method]:
+    return MappingProxyType({method.name: method for method in methods})
+
+
+TRANSLATOR_PRESETS = _by_name(
+    _STANDARD, _OPTIMAL, replace(_PAPER, name="small", hidden=(256, 256), batch_size=256, steps=1000), _PAPER
+)
+"""The translator's methods, by name. The first is the one that "auto" stands for."""
+
+GENERATOR_PRESETS = _by_name(
+    replace(
+        _STANDARD,
+        frame=GeneratorFrame,
+        frame_for_own_network=GeneratorFrame,
+        noise_dim=_own_width,
+        penalty=None,
+        slicer="learned",
+    ),
+    replace(_PAPER_GENERATOR, name="small", hidden=(128, 256, 256), batch_size=256, steps=1000),
+    _PAPER_GENERATOR,
+)
+"""The same for the generator."""
+
+
+def find_method(preset: "str | Method | None", presets: Mapping[str, Method]) -> Method:
+    if isinstance(preset, Method):
+        return preset
+    name = "paper" if preset is None else choose("preset", preset, ["auto", *TRANSLATOR_PRESETS])
+    if name not in ("auto", *presets):
+        raise ValueError(f"the preset {name} is for translators, since noise has no place to stay near; leave it out")
+    return next(iter(presets.values())) if name == "auto" else presets[name]

@@ -1,0 +1,85 @@
+"""What a translator descends beside SW, which does not care which row goes where."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from sw_lightning import _distributed as group
+from sw_lightning._numerics import full_precision
+from sw_lightning.modules._frames import Frame, PotentialFrame
+from sw_lightning.modules._networks import Potential
+from sw_lightning.stages import Batch
+
+Penalty = Callable[[Frame, nn.Module, Batch, Tensor, float], Tensor]
+"""Gets the frame, the network, the batch as standard rows, its moved source, and the share of the run that is done."""
+
+_ASCENT_STEPS, _REACH = 5, 1.25
+_FIRST_STEP, _GROW, _SHRINK = 0.5, 1.2, 0.4
+
+
+@dataclass(frozen=True)
+class Displacement:
+    """The mean of ``|T(x) - x|^2 / d`` in standard units, with a weight that falls from ``first`` to ``last``."""
+
+    first: float
+    last: float
+
+    def __call__(self, frame: Frame, network: nn.Module, rows: Batch, moved: Tensor, progress: float) -> Tensor:
+        weight = self.first * (self.last / self.first) ** progress
+        return weight * _mean((moved - rows.source).square(), rows.source_weights)
+
+
+@dataclass(frozen=True)
+class SemiDual:
+    """Kantorovich's semi-dual ``E f(x) + E max_z (<z, y> - f(z))``, over d. Its minimiser f moves points least.
+
+    The maximiser starts at the best row of the batch (Korotin et al., 2021), and is then improved by ascent. It stays
+    inexact, which is a bias, so the weight falls from ``first`` to ``last`` and SW gets the last word.
+    """
+
+    first: float
+    last: float
+
+    def __call__(self, frame: Frame, network: nn.Module, rows: Batch, moved: Tensor, progress: float) -> Tensor:
+        if not (isinstance(frame, PotentialFrame) and isinstance(network, Potential)):
+            raise ValueError("the semi-dual needs the frame and the network of the optimal preset")
+        with full_precision(moved.device):
+            with torch.no_grad():
+                partners = _maximisers(frame, network, rows.source, rows.target)
+            values = network.value(frame.inlet(torch.cat([rows.source, partners]))).split([len(moved), len(partners)])
+            gap = _mean(values[0], rows.source_weights) - _mean(values[1], rows.target_weights)
+        return self.first * (self.last / self.first) ** progress**2 * (gap / moved.shape[1])
+
+
+def _mean(values: Tensor, weights: Tensor | None) -> Tensor:
+    """DDP averages the ranks' gradients, so a rank's weights count against the mean rank's."""
+    if weights is None:
+        return values.mean()
+    weights = weights.to(values.device, torch.float32)
+    return (values.reshape(len(values), -1).mean(1) * weights).sum() / group.mean_over_ranks(weights.sum())
+
+
+def _maximisers(frame: PotentialFrame, network: Potential, source: Tensor, target: Tensor) -> Tensor:
+    def potential(rows: Tensor) -> tuple[Tensor, Tensor]:
+        linear, (value, gradient) = frame.start(rows), network.value_and_gradient(frame.inlet(rows))
+        return (linear * rows).sum(1) / 2 + value, linear + frame.outlet(gradient)
+
+    (values, images), reach = potential(source), _REACH * source.norm(dim=1).max()
+    best, chosen = (target @ source.T - values).max(1, keepdim=True)
+    rows, image, step = source[chosen[:, 0]], images[chosen[:, 0]], torch.full_like(best, _FIRST_STEP)
+    for attempt in range(1 + _ASCENT_STEPS):
+        # The Gaussian map's inverse is the first guess, and then stands in for the Hessian's.
+        trial = rows + step * frame.inverse(target - image) if attempt else frame.inverse(target)
+        value, trial_image = potential(trial)
+        gain = ((trial * target).sum(1) - value)[:, None]
+        # Far from the source's rows the potential is arbitrary, and a maximum there would give a huge gradient.
+        better = (gain > best) & (trial.norm(dim=1, keepdim=True) <= reach)
+        rows, image, best = (
+            torch.where(better, trial, rows),
+            torch.where(better, trial_image, image),
+            gain.where(better, best),
+        )
+        step = step * torch.where(better, _GROW, _SHRINK).to(step) if attempt else step
+    return rows

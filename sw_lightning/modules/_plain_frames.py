@@ -1,0 +1,69 @@
+"""The paper's networks have no closed-form start, and the loss sees their outputs as they are."""
+
+import torch
+from torch import Tensor, nn
+
+from sw_lightning._numerics import mean_variance
+from sw_lightning.modules._frames import Frame
+from sw_lightning.stages import Batch
+
+
+class BareGenerator(Frame):
+    """A network of the user's, which gets its inputs in their own shape."""
+
+    checks_width = sharpens = needs_all_rows = False
+
+    def fit(self, rows: Batch) -> None:
+        self.fitted.fill_(1)
+
+    def moved(self, standard: Tensor, network: nn.Module) -> Tensor:
+        return network(standard)
+
+    def trained_rows(self, standard: Tensor, network: nn.Module) -> Tensor:
+        return network(standard)
+
+
+class BareTranslator(BareGenerator):
+    def moved(self, standard: Tensor, network: nn.Module) -> Tensor:
+        return standard + network(standard)
+
+
+class PlainGenerator(BareGenerator):
+    """The network works in units of the first batch's spread. Its batch norm keeps it as sharp as it starts."""
+
+    checks_width = True
+    centre: Tensor
+
+    def __init__(self, input_dim: int, dim: int) -> None:
+        super().__init__(input_dim, dim)
+        self.register_buffer("centre", torch.zeros(dim))
+
+    def fit(self, rows: Batch) -> None:
+        super().fit(rows)
+        self.unit.fill_(mean_variance(rows.target) ** 0.5 or 1.0)
+        self.centre.copy_(rows.target.float().mean(0))
+
+    def moved(self, standard: Tensor, network: nn.Module) -> Tensor:
+        return torch.addcmul(self.centre, network(standard), self.unit)
+
+
+class PlainTranslator(PlainGenerator):
+    input_unit: Tensor
+
+    def __init__(self, input_dim: int, dim: int) -> None:
+        super().__init__(input_dim, dim)
+        self.register_buffer("input_unit", torch.ones(()))
+
+    def fit(self, rows: Batch) -> None:
+        source, target = rows.source.float(), rows.target.float()
+        shift = (source.mean(0) - target.mean(0)).square().mean().item()
+        self.fitted.fill_(1)
+        self.unit.fill_(((mean_variance(source) + mean_variance(target) + shift) / 2) ** 0.5 or 1.0)
+        self.input_unit.fill_(mean_variance(source) ** 0.5 or 1.0)
+        self.centre.copy_(source.mean(0))
+
+    def moved(self, standard: Tensor, network: nn.Module) -> Tensor:
+        return torch.addcmul(standard, self.trained_rows(standard, network), self.unit)
+
+    def trained_rows(self, standard: Tensor, network: nn.Module) -> Tensor:
+        return network((standard - self.centre) / self.input_unit)

@@ -1,0 +1,124 @@
+"""Each part of each preset does something, and weights count in all of them."""
+
+from dataclasses import replace
+from functools import cache
+
+import pytest
+import torch
+from support import trainer
+from torch.utils.data import DataLoader, TensorDataset
+
+from sw_lightning import ResidualTranslator, SWGenerator
+from sw_lightning.datamodules import CloudsDataModule
+from sw_lightning.modules import GENERATOR_PRESETS, TRANSLATOR_PRESETS, Stopping
+from sw_lightning.stages import Batch
+
+PAPER, STANDARD = TRANSLATOR_PRESETS["paper"], TRANSLATOR_PRESETS["standard"]
+X, Z = torch.randn(2, 400, 3, generator=torch.Generator().manual_seed(0))
+Y = (Z + 1.5 * torch.tanh(3 * Z)) * torch.tensor([1, 2, 4]) + 3
+WITHOUT = {
+    "start": {"frame": PAPER.frame},
+    "generator's start": {"frame": GENERATOR_PRESETS["paper"].frame},
+    "units": {"frame": PAPER.frame_for_own_network},
+    "generator's units": {"frame": GENERATOR_PRESETS["paper"].frame_for_own_network},
+    "layer norm": {"network": STANDARD.with_features["network"]},
+    "batch norm": {"network": STANDARD.network},
+    "spread at the start": {"network": PAPER.network},
+    "penalty": {"penalty": None},
+    "momentum": {"momentum": 0.0},
+    "slices": {"num_slices": 50},
+    "Adam": {"adam": None},
+    "learned features": {"slicer": "sw", "with_features": {}, **STANDARD.with_features},
+    "wide noise": {"noise_dim": PAPER.noise_dim},
+    "validation": {"validates": False},
+    "settings for features": {"with_features": {}},
+}
+PARTS = [
+    *(
+        (ResidualTranslator, "standard", part)
+        for part in ("start", "layer norm", "penalty", "momentum", "slices", "validation")
+    ),
+    *((ResidualTranslator, "optimal", part) for part in ("penalty", "Adam", "slices", "validation")),
+    *((ResidualTranslator, preset, part) for preset in ("small", "paper") for part in ("units", "batch norm")),
+    *(
+        (SWGenerator, "standard", part)
+        for part in ("generator's start", "learned features", "settings for features", "wide noise")
+    ),
+    *(
+        (SWGenerator, preset, part)
+        for preset in ("small", "paper")
+        for part in ("generator's units", "spread at the start")
+    ),
+]
+
+
+@cache
+def outputs(kind, preset, part=None):
+    torch.manual_seed(0)
+    x, y = X.repeat(1, 3) + torch.randn(400, 9), Y.repeat(1, 3) + torch.randn(400, 9)
+    module = kind(9, [8, 8], preset=replace(kind.presets[preset], **WITHOUT.get(part, {})), seed=0)
+    trainer(max_steps=4).fit(module, CloudsDataModule(None if kind is SWGenerator else x, y, batch_size=32))
+    return module.train()(module.example_inputs(5).normal_(generator=torch.Generator().manual_seed(0))).detach()
+
+
+@pytest.mark.parametrize(("kind", "preset", "part"), PARTS)
+def test_taking_a_part_out_changes_the_trained_map(kind, preset, part):
+    assert (outputs(kind, preset, part) - outputs(kind, preset)).abs().max() > 1e-5
+
+
+def test_the_standard_objective_is_whitened_sw_and_displacement():
+    module = ResidualTranslator(3, [4], preset="standard")
+    module.start_from(X, Y)
+    pair = module.train().clouds((X, Y))
+    torch.testing.assert_close(pair.y.var(0), torch.ones(3), atol=0.02, rtol=0)
+    unit = (Y - Y.mean(0)).square().mean()
+    expected = 0.01 * ((module.predict(X) - Y.mean(0)) - (X - X.mean(0))).square().mean() / unit
+    assert pair.penalty.item() == pytest.approx(expected.item(), rel=1e-4)
+
+
+def test_the_semi_dual_alone_moves_the_map_towards_the_optimal_one():
+    module, best = (
+        ResidualTranslator(3, [32, 32], preset="optimal"),
+        (X + 1.5 * torch.tanh(3 * X)) * torch.tensor([1, 2, 4]) + 3,
+    )
+    module.start_from(X, Y)
+    before, optimizer = (module(X) - best).square().mean().item(), torch.optim.Adam(module.network.parameters(), 1e-2)
+    for _ in range(150):
+        optimizer.zero_grad()
+        module.clouds((X, Y)).penalty.backward()
+        optimizer.step()
+    assert (module(X) - best).square().mean() < 0.75 * before
+
+
+@pytest.mark.parametrize(
+    ("preset", "slicer", "kept"), [("standard", "sw", 0), ("standard", "learned", 1), ("optimal", "sw", 1)]
+)
+def test_a_slightly_worse_score_wins_only_where_gains_may_be_unseen(preset, slicer, kept):
+    module, scores = ResidualTranslator(3, [4], preset=preset, slicer=slicer), iter([1.0, 1.1])
+    module.method = replace(module.method, stopping=replace(module.method.stopping, measure=lambda *_: next(scores)))
+    trainer(max_steps=1).fit(module, CloudsDataModule(X, Y))
+    assert (
+        module.kept_step == kept
+        and (module.method.stopping == replace(Stopping(), measure=module.method.stopping.measure)) != kept
+    )
+
+
+@pytest.mark.parametrize("preset", TRANSLATOR_PRESETS)
+def test_what_rows_of_weight_zero_hold_has_no_effect(preset):
+    weights, results = (torch.arange(400) % 2).float(), []
+    for filling in (4.0, -1e6):
+        torch.manual_seed(0)
+        x, y = (cloud.where(weights[:, None] > 0, filling) for cloud in (X, Y))
+        loader = DataLoader(TensorDataset(x, y, weights, weights), 100, shuffle=True)
+        trainer(max_steps=30).fit(module := ResidualTranslator(3, [8, 8], preset=preset, seed=0), loader)
+        results.append(module.predict(X))
+    torch.testing.assert_close(*results)
+
+
+def test_the_semi_dual_counts_a_row_of_weight_two_twice():
+    module, weights = ResidualTranslator(3, [8], preset="optimal"), 1 + (Y[:, 0] > 3).long()
+    module.start_from(X, Y)
+    torch.nn.init.normal_(module.network.readout, std=0.1)
+    weighted, repeated = Batch(X, Y, target_weights=weights.float()), Batch(X, Y.repeat_interleave(weights, 0))
+    torch.testing.assert_close(module.clouds(weighted).penalty, module.clouds(repeated).penalty)
+    assert not torch.isclose(module.clouds(weighted).penalty, module.clouds((X, Y)).penalty, rtol=0.01)
