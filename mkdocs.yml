@@ -46,9 +46,11 @@ nav:
       - results.md
       - contributing.md
   - API reference:
+      - estimators: reference/estimators.md
       - loss: reference/loss.md
       - slicers: reference/slicers.md
       - modules: reference/modules.md
+      - stages: reference/stages.md
       - callbacks: reference/callbacks.md
       - rates: reference/rates.md
       - metrics: reference/metrics.md

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 from sw_lightning._paths import first_line
-from sw_lightning._runs._messages import quiet_lightning, say
+from sw_lightning._runs._messages import is_first_rank, quiet_lightning
 from sw_lightning.rates import DivergenceError
 
 _OUT_OF_MEMORY = re.compile("can't allocate memory|not enough memory|out of memory|size calculation overflowed")
@@ -24,7 +24,8 @@ def at_exit(action: Callable[[], object]) -> None:
 
 class _Say(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        say(record.getMessage())
+        if is_first_rank():
+            print(record.getMessage(), flush=True)
 
 
 def _show_library_messages() -> None:

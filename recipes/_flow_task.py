@@ -9,13 +9,12 @@ from torch import Tensor
 from sw_lightning import ParticleFlow, sliced_wasserstein
 from sw_lightning._random import derived_generator
 from sw_lightning._runs._messages import say
-from sw_lightning._runs._options import Options
-from sw_lightning._runs._training import train
-from sw_lightning.callbacks import FlowMonitor
+from sw_lightning._runs._options import Options, loss_arguments, optimizer_arguments
+from sw_lightning._runs._training import rate_results, train
+from sw_lightning.callbacks import ESSFCallback, FlowMonitor
 from sw_lightning.datamodules import TOY_SHAPES, FlowDataModule, ImageFlowDataModule, ToyFlowDataModule, open_labelled
 from sw_lightning.recipes._flow_pictures import curve_figure
-from sw_lightning.recipes._options import column_choice, loss_arguments, optimizer_arguments
-from sw_lightning.recipes._rates import essf_callbacks, rate_results
+from sw_lightning.recipes._options import column_choice
 from sw_lightning.recipes._run import Run
 from sw_lightning.slicers import span_basis
 from sw_lightning.theory import column_units
@@ -43,6 +42,10 @@ def add_flow_flags(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--convention", choices=["mean", "paper"], default="mean", help="paper: the root of the sum cost"
     )
+
+
+def essf_callbacks(options: Options) -> list[ESSFCallback]:
+    return [] if options.no_essf else [ESSFCallback()]
 
 
 def flow_data(options: Options) -> FlowDataModule:

@@ -1,18 +1,14 @@
 """The flags that recipes share."""
 
-from functools import partial
 from typing import Any
 
-import torch
 from jsonargparse import ArgumentParser
 
-from sw_lightning._checks import check_share
-from sw_lightning._runs._options import Options, import_object
+from sw_lightning._runs._options import OPTIMIZERS, Options
 from sw_lightning.files import ColumnChoice
-from sw_lightning.slicers import Slicer, register_slicer, slicer_names
+from sw_lightning.slicers import slicer_names
 
 COLUMN_FLAGS = ("columns", "ignore", "label", "encoding", "header")
-_OPTIMIZERS = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
 
 
 def base_parser(name: str, description: str | None) -> ArgumentParser:
@@ -56,7 +52,7 @@ def add_training_flags(parser: ArgumentParser, steps: int | None, *, rate: bool 
     if rate:
         parser.add_argument("--lr", type=float | str, default="auto", help="auto, or a number")
         parser.add_argument(
-            "--optimizer", choices=list(_OPTIMIZERS), help="by default SGD, or Adam where a preset needs it"
+            "--optimizer", choices=list(OPTIMIZERS), help="by default SGD, or Adam where a preset needs it"
         )
         parser.add_argument("--momentum", type=float | None, help="from 0 to below 1; for Adam, its first beta")
         parser.add_argument("--logger", type=str, default="tensorboard", help="tensorboard, csv, none, or module:Class")
@@ -86,26 +82,3 @@ def add_labelled_flags(parser: ArgumentParser) -> None:
 
 def add_image_size_flag(parser: ArgumentParser) -> None:
     parser.add_argument("--image-size", type=int | None, help="the side that a folder's pictures are resized to")
-
-
-def optimizer_arguments(options: Options, nesterov: bool = False) -> dict[str, Any]:
-    """``optimizer`` or ``momentum`` for a module, as far as the flags give them."""
-    name, momentum = options.get("optimizer"), options.get("momentum")
-    if momentum is not None:
-        check_share("--momentum", momentum)
-    if name is None:
-        return {} if momentum is None else {"momentum": momentum}
-    if name == "sgd":
-        return {"optimizer": partial(torch.optim.SGD, momentum=momentum or 0.0, nesterov=nesterov and bool(momentum))}
-    return {"optimizer": partial(_OPTIMIZERS[name], betas=(0.9 if momentum is None else momentum, 0.999))}
-
-
-def loss_arguments(options: Options) -> dict[str, Any]:
-    """The arguments that all SW modules take."""
-    if ":" in (options.slicer or ""):
-        found = import_object(options.slicer)
-        if not (isinstance(found, type) and issubclass(found, Slicer)):
-            raise ValueError(f"{options.slicer} is not a subclass of sw_lightning.Slicer; name the slicer's class")
-        register_slicer(options.slicer, found)
-    names = ("slicer", "slicer_options", "num_slices", "p", "root", "lr", "seed")
-    return {name: options[name] for name in names if options[name] is not None}

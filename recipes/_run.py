@@ -33,6 +33,8 @@ class Run(RunFolder):
         fixed: Settings that may not, though they may in other recipes.
     """
 
+    owns_process = True
+
     def __init__(
         self,
         parser: ArgumentParser,
@@ -51,6 +53,7 @@ class Run(RunFolder):
             self._earlier = Record.read(self.folder)
             free = {*_FREE_ON_RESUME, *may_change, *(COLUMN_FLAGS if self._earlier is None else ())} - set(fixed)
             self.options = settings.resumed(parser, arguments, self.config, free, self.folder)
+        self.logger = self.options.get("logger", "none")
         check_count("--seed", self.options.seed, 0)
         if is_first_rank():
             self.check_folder()
@@ -62,6 +65,10 @@ class Run(RunFolder):
         self.record.inputs = {name: digest for name, digest in digests.items() if digest is not None}
         if not self.resumed:
             return
+        if self._earlier is not None and self._earlier.kind is not None:
+            raise ValueError(
+                f"the run in {self.folder} was fitted in Python, so its rows are not known here; fit it again there"
+            )
         if self._earlier is None:
             if self.recipe in ("translate", "generate", "flow", "sweep"):
                 files = [given[name] for name in ("source", "target") if name in given]
@@ -75,4 +82,4 @@ class Run(RunFolder):
 
     @property
     def settings(self) -> dict[str, Any]:
-        return settings.settings_of(self.options)
+        return settings.settings_of(self.options) | super().settings

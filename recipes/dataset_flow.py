@@ -13,7 +13,7 @@ from sw_lightning import DatasetFlow
 from sw_lightning._checks import check_count
 from sw_lightning._figures import looks_like_images
 from sw_lightning._runs._messages import say
-from sw_lightning._runs._options import Options, chosen_device
+from sw_lightning._runs._options import Options, chosen_device, optimizer_arguments
 from sw_lightning._runs._training import settle_devices, train
 from sw_lightning.callbacks import FlowMonitor
 from sw_lightning.datamodules import FlowDataModule, Labelled, match_columns, open_labelled, three_rings
@@ -27,7 +27,6 @@ from sw_lightning.recipes._options import (
     add_training_flags,
     base_parser,
     column_choice,
-    optimizer_arguments,
 )
 from sw_lightning.recipes._run import Run
 from sw_lightning.theory import effective_dimension

@@ -2,14 +2,10 @@
 
 from collections.abc import Sequence
 
-import torch
-
-from sw_lightning import SWGenerator
-from sw_lightning._checks import check_count
-from sw_lightning._runs._options import check_fits
-from sw_lightning.datamodules import FFHQLatentsDataModule
+from sw_lightning._runs._files import DECODER
+from sw_lightning.estimators import Synthesizer
 from sw_lightning.recipes._console import console
-from sw_lightning.recipes._network_task import OUTPUTS, add_network_flags, add_report_flags, train_network
+from sw_lightning.recipes._network_task import add_network_flags, add_report_flags, train_network
 from sw_lightning.recipes._options import add_column_flags, add_slicer_flags, add_training_flags, base_parser
 from sw_lightning.recipes._run import Run
 
@@ -25,15 +21,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     add_slicer_flags(parser, default=None)
     add_training_flags(parser, steps=None)
     add_report_flags(parser)
-    run = Run(parser, arguments, ["samples.npy", *OUTPUTS], may_change=["samples"])
-    check_count("--samples", run.options.samples)
-    check_fits(f"--samples {run.options.samples}", 16 * run.options.samples)
-
-    def save_samples(generator: SWGenerator, data: FFHQLatentsDataModule) -> None:
-        noise = torch.Generator().manual_seed(run.options.seed)
-        run.save_array("samples.npy", generator.sample(run.options.samples, noise))
-
-    train_network(run, "generate", save_samples)
+    train_network(Run(parser, arguments, [*Synthesizer.outputs, DECODER], may_change=["samples"]), "generate")
 
 
 if __name__ == "__main__":

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from sw_lightning import ResidualTranslator
 from sw_lightning._checks import choose
-from sw_lightning.datamodules import FFHQLatentsDataModule
+from sw_lightning._runs._files import DECODER
+from sw_lightning.estimators import Translator
 from sw_lightning.recipes._console import console
-from sw_lightning.recipes._network_task import OUTPUTS, add_network_flags, add_report_flags, train_network
+from sw_lightning.recipes._network_task import add_network_flags, add_report_flags, train_network
 from sw_lightning.recipes._options import add_column_flags, add_slicer_flags, add_training_flags, base_parser
 from sw_lightning.recipes._run import Run
 
@@ -24,13 +24,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     add_slicer_flags(parser, default=None)
     add_training_flags(parser, steps=None)
     add_report_flags(parser)
-    run = Run(parser, arguments, ["translated.npy", *OUTPUTS])
-
-    def save_translation(translator: ResidualTranslator, data: FFHQLatentsDataModule) -> None:
-        assert data.source is not None
-        run.save_array("translated.npy", translator.predict(data.source.held_out))
-
-    train_network(run, choose("task", run.options.task, ("m2f", "f2m", "a2c", "c2a")), save_translation)
+    run = Run(parser, arguments, [*Translator.outputs, DECODER])
+    train_network(run, choose("task", run.options.task, ("m2f", "f2m", "a2c", "c2a")))
 
 
 if __name__ == "__main__":

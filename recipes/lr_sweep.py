@@ -18,10 +18,9 @@ from sw_lightning._runs._options import Options, chosen_device
 from sw_lightning._runs._training import bare_trainer, fit, settle_devices
 from sw_lightning.callbacks import DistanceMonitor
 from sw_lightning.recipes._console import console
-from sw_lightning.recipes._flow_task import add_flow_flags, build_flow, flow_data, flow_distances
-from sw_lightning.recipes._network_task import add_network_flags, build_network, held_out, network_data, settle_sizes
+from sw_lightning.recipes._flow_task import add_flow_flags, build_flow, essf_callbacks, flow_data, flow_distances
+from sw_lightning.recipes._network_task import add_network_flags, estimator_for, network_data
 from sw_lightning.recipes._options import add_column_flags, add_loss_flags, add_training_flags, base_parser
-from sw_lightning.recipes._rates import essf_callbacks
 from sw_lightning.recipes._run import Run
 from sw_lightning.recipes._sweep_report import Cell, basin_figure, best_rows, markdown_table
 
@@ -63,7 +62,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if options.task != "flow":
         if options.preset == "auto":  # the swept rates suit plain SGD on the paper's network
             options.preset = "paper" if chosen_device(options) == "cuda" else "small"
-        settle_sizes(options, options.task == "generate")
+        settled = estimator_for(options, options.task).settled()
+        options.batch_size, options.hidden = settled.batch_size, list(settled.hidden or [])
     seeds = options.seeds or [options.seed]
     data = {seed: _data(_cell_options(options, "sw", "auto", seed)) for seed in seeds}
     for slicer in options.slicers:  # a misspelt name fails now
@@ -97,12 +97,16 @@ def _data(options: Options) -> Any:
         if options.data:
             raise ValueError("--data is for the tasks of the networks; add one, such as --task m2f")
         return flow_data(options)
-    return network_data(options, "m2f" if options.task == "translate" else options.task, options.steps)
+    data = network_data(options, "m2f" if options.task == "translate" else options.task)
+    data.batch_size, data.steps_per_epoch, data.seed = options.batch_size, options.steps, options.seed
+    return data
 
 
 def _module(options: Options, data: Any) -> Any:
-    build = build_flow if options.task == "flow" else build_network
-    return build(options, data, on_divergence="back_off" if options.lr == "auto" else "stop")
+    policy = "back_off" if options.lr == "auto" else "stop"
+    if options.task == "flow":
+        return build_flow(options, data, on_divergence=policy)
+    return estimator_for(options, options.task).build_module(data.schema.dim, on_divergence=policy)
 
 
 def _run_cell(options: Options, data: Any, rate: str, run: Run) -> Cell:
@@ -115,7 +119,7 @@ def _run_cell(options: Options, data: Any, rate: str, run: Run) -> Cell:
         if options.task == "flow":
             distances = flow_distances(data, module.particles)
         else:
-            distances = DistanceMonitor(*held_out(data)).measure(module)
+            distances = DistanceMonitor(data.source and data.source.held_out, data.target.held_out).measure(module)
     except DivergenceError:
         return cell("diverged", math.inf, math.inf, module.base_lr, module.effective_lr, time.perf_counter() - started)
     finally:

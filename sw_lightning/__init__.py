@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from sw_lightning.estimators import Report, Synthesizer, Translator
     from sw_lightning.labelled import dataset_distance, dataset_distance_matrix
     from sw_lightning.loss import SlicedWassersteinLoss, sliced_wasserstein
     from sw_lightning.metrics import c2st, compare
@@ -28,11 +29,14 @@ __all__ = [
     "DivergenceError",
     "GaussianMap",
     "ParticleFlow",
+    "Report",
     "ResidualTranslator",
     "SWGenerator",
     "SWModule",
     "SlicedWassersteinLoss",
     "Slicer",
+    "Synthesizer",
+    "Translator",
     "c2st",
     "compare",
     "dataset_distance",
@@ -44,7 +48,7 @@ __all__ = [
 ]
 
 # Lightest first: a name is found before anything heavier than its own subpackage is imported.
-_SUBPACKAGES = ("transport", "theory", "slicers", "loss", "labelled", "metrics", "modules", "trained")
+_SUBPACKAGES = ("transport", "theory", "slicers", "loss", "labelled", "metrics", "modules", "trained", "estimators")
 
 
 def __getattr__(name: str) -> Any:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+    from matplotlib.figure import Figure, FigureBase
 
 _MOST_POINTS = 1500
 _SMALLEST_TILE, _LARGEST_TILE = 64, 128
@@ -50,16 +50,19 @@ def thinned(cloud: Tensor, most: int = _MOST_POINTS) -> Tensor:
 
 
 def clouds_figure(clouds: Mapping[str, Tensor], plane: Tensor) -> "Figure":
-    """One panel for each cloud, with the last cloud in grey behind the others."""
     figure = new_figure(3.2 * len(clouds), 3.3)
-    flat = {name: thinned(cloud) @ plane for name, cloud in clouds.items()}
+    draw_clouds(figure, {name: thinned(cloud) @ plane for name, cloud in clouds.items()})
+    return figure
+
+
+def draw_clouds(figure: "FigureBase", flat: Mapping[str, Tensor]) -> None:
+    """One panel for each planar cloud, with the last cloud in grey behind the others."""
     backdrop = list(flat.values())[-1]
     panels = figure.subplots(1, len(flat), sharex=True, sharey=True, squeeze=False)[0]
     for index, (axes, (name, points)) in enumerate(zip(panels, flat.items(), strict=True)):
         axes.scatter(*backdrop.T, s=5, color="0.8", linewidths=0)
         axes.scatter(*points.T, s=5, color=f"C{index}", linewidths=0)
         axes.set_title(name)
-    return figure
 
 
 def looks_like_images(row_shape: Sequence[int]) -> bool:

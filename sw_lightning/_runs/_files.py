@@ -52,6 +52,7 @@ class Record:
         columns: The features' names.
         picture_shape: (C, H, W), if the run encoded pictures.
         job: The cluster job and command that began it.
+        kind: What an estimator was fitted to: an "array", a "tensor", a "frame" or a "file". None for a command.
     """
 
     format: int = FORMAT
@@ -60,6 +61,7 @@ class Record:
     columns: list[str] | None = None
     picture_shape: list[int] | None = None
     job: list[str] | None = None
+    kind: str | None = None
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:

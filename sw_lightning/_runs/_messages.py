@@ -25,20 +25,21 @@ def is_first_rank() -> bool:
 
 
 def say(message: str) -> None:
+    """Commands print what is logged here. In a program, its own logging decides."""
     if is_first_rank():
-        print(message, flush=True)
-
-
-def _is_ours_or_serious(record: logging.LogRecord) -> bool:
-    names_a_dead_rank = "terminated with code" in record.getMessage()
-    return names_a_dead_rank or record.levelno > logging.INFO or not record.pathname.startswith(_LIGHTNING_FOLDER)
+        logging.getLogger("sw_lightning").info(message)
 
 
 @contextmanager
-def quiet_lightning() -> Iterator[None]:
-    handlers = [handler for name in _LIGHTNING_LOGGERS for handler in logging.getLogger(name).handlers]
+def quiet_lightning(ours_too: bool = False) -> Iterator[None]:
+    def is_wanted(record: logging.LogRecord) -> bool:
+        is_serious = record.levelno > logging.INFO or "terminated with code" in record.getMessage()
+        is_chatter = record.name.startswith(_LIGHTNING_LOGGERS) and ours_too
+        return is_serious or not (is_chatter or record.pathname.startswith(_LIGHTNING_FOLDER))
+
+    handlers = [handler for name in ("", *_LIGHTNING_LOGGERS) for handler in logging.getLogger(name).handlers]
     for handler in handlers:
-        handler.addFilter(_is_ours_or_serious)
+        handler.addFilter(is_wanted)
     try:
         with warnings.catch_warnings():
             for message in _UNHELPFUL_WARNINGS:
@@ -46,4 +47,4 @@ def quiet_lightning() -> Iterator[None]:
             yield
     finally:
         for handler in handlers:
-            handler.removeFilter(_is_ours_or_serious)
+            handler.removeFilter(is_wanted)

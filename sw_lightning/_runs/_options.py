@@ -1,19 +1,25 @@
-"""Settings that name a device, a size or an object."""
+"""Settings that name a device, a size or an object, and the arguments that they give a module."""
 
 import os
 import sys
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from sw_lightning._checks import check_share, choose
+from sw_lightning.slicers import Slicer, register_slicer
+
 # Parsed flags or an estimator. Their attributes are only known at run time.
 Options = Any
 
+OPTIMIZERS = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
+
 
 def chosen_device(options: Options) -> str:
-    if options.accelerator == "cuda" and not torch.cuda.is_available():
+    if choose("accelerator", options.accelerator, ("auto", "cpu", "cuda")) == "cuda" and not torch.cuda.is_available():
         raise ValueError("--accelerator cuda was given, but torch finds no GPU; leave the flag out to use the CPU")
     return "cuda" if options.accelerator != "cpu" and torch.cuda.is_available() else "cpu"
 
@@ -38,3 +44,30 @@ def import_object(name: str) -> Any:
         return getattr(import_module(module.removesuffix(".py")), attribute)
     except (ImportError, AttributeError) as error:
         raise ValueError(f"cannot import {name}: {error}; run from the folder that holds the module") from error
+
+
+def optimizer_arguments(options: Options, nesterov: bool = False) -> dict[str, Any]:
+    """``optimizer`` or ``momentum`` for a module, as far as the flags give them."""
+    name, momentum = getattr(options, "optimizer", None), getattr(options, "momentum", None)
+    if momentum is not None:
+        check_share("--momentum", momentum)
+    if name is None:
+        return {} if momentum is None else {"momentum": momentum}
+    if name == "sgd":
+        return {"optimizer": partial(torch.optim.SGD, momentum=momentum or 0.0, nesterov=nesterov and bool(momentum))}
+    return {
+        "optimizer": partial(
+            OPTIMIZERS[choose("optimizer", name, OPTIMIZERS)], betas=(0.9 if momentum is None else momentum, 0.999)
+        )
+    }
+
+
+def loss_arguments(options: Options) -> dict[str, Any]:
+    """The arguments that all SW modules take."""
+    if isinstance(options.slicer, str) and ":" in options.slicer:
+        found = import_object(options.slicer)
+        if not (isinstance(found, type) and issubclass(found, Slicer)):
+            raise ValueError(f"{options.slicer} is not a subclass of sw_lightning.Slicer; name the slicer's class")
+        register_slicer(options.slicer, found)
+    names = ("slicer", "slicer_options", "num_slices", "p", "root", "lr", "seed")
+    return {name: value for name in names if (value := getattr(options, name)) is not None}

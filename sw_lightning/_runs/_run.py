@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -32,7 +32,13 @@ class RunFolder(Outputs):
         overwrite: Replace a run that is there.
         resume: Go on with a run that is there. None if this kind of run cannot be resumed.
         job: The cluster job and command, by which a requeued job finds its folder.
+
+    Attributes:
+        logger: The value of ``--logger``.
+        owns_process: Whether the process is a command's, which may be started again for other ranks and takes signals.
     """
+
+    logger, owns_process = "none", False
 
     def __init__(
         self,
@@ -48,6 +54,8 @@ class RunFolder(Outputs):
         self.recipe, self.record, self._started = recipe, Record(job=job), time.perf_counter()
         self._outputs, self._overwrite = (CONFIG, SUMMARY, CHECKPOINT, *outputs), overwrite
         self._can_resume = resume is not None
+        self._settled: dict[str, Any] = {}
+        self._first_files: dict[str, Callable[[Path], object]] = {}
         self._held: FileLock | None = None
         given = out or (None if is_first_rank() else os.environ.get(_FOLDER_VARIABLE))
         known = [Path(given).expanduser()] if given else folders.numbered_folders(recipe)
@@ -63,9 +71,23 @@ class RunFolder(Outputs):
             say(f"There is no run in {self.folder} to resume, so one is started.")
 
     @property
+    def is_logged(self) -> bool:
+        return self.logger != "none"
+
+    def settle(self, settings: Mapping[str, Any]) -> None:
+        """Take in values for ``config.yaml``."""
+        self._settled |= settings
+
+    @property
     def settings(self) -> dict[str, Any]:
-        """What ``config.yaml`` is to hold."""
-        return {}
+        return dict(self._settled)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_held": None}
+
+    def at_begin(self, name: str, write: Callable[[Path], object]) -> None:
+        """Have ``begin`` write this file."""
+        self._first_files[name] = write
 
     def close(self) -> None:
         if self._held is not None:
@@ -104,7 +126,8 @@ class RunFolder(Outputs):
             self.folder.mkdir(parents=True, exist_ok=True)
             self.check_folder()
         self._lock()
-        os.environ[_FOLDER_VARIABLE] = str(self.folder)
+        if self.owns_process:
+            os.environ[_FOLDER_VARIABLE] = str(self.folder)
         owned = [path for path in folders.files_of_run(self.folder, self._outputs) if path.name != RECORD]
         if self.resumed:
             self.record.written = [path.relative_to(self.folder).as_posix() for path in owned]
@@ -116,6 +139,9 @@ class RunFolder(Outputs):
                     subfolder.rmdir()
         self.record.save(self.folder)
         self.save_text(CONFIG, config_text(self.recipe, self.settings))
+        for name, write in self._first_files.items():
+            self.claim(name)
+            write(self.folder / name)
 
     def finish(self, data: str, results: Mapping[str, Any], report: str | None = None) -> None:
         """Write the summary, and report. With no ``report``, each figure is shown beside its start."""
@@ -130,4 +156,4 @@ class RunFolder(Outputs):
             if f"{name}_start" in results and report is None
         ]
         say("\n".join(["", f"Data: {data}", *(changes if report is None else [report])]))
-        say(f"Finished in {seconds:g} s. The results are in {self.folder}")
+        say(f"Finished in {seconds:g} s." + f" The results are in {self.folder}" * self.owns_process)

@@ -7,7 +7,7 @@ import re
 import signal
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,7 @@ from sw_lightning._runs._logging import logger_maker
 from sw_lightning._runs._messages import is_first_rank, say
 from sw_lightning._runs._options import Options, chosen_device
 from sw_lightning._runs._run import RunFolder
+from sw_lightning.modules import SWModule
 
 _LOG_EVERY = 10
 _STOPPED = "Stopped. Add --resume to go on from the last checkpoint."
@@ -59,12 +60,12 @@ def bare_trainer(run: RunFolder, options: Options, callbacks: Sequence[Callback]
         accelerator=device,
         devices=options.devices,
         num_nodes=options.num_nodes,
-        strategy=_ddp() if ranks > 1 else "auto",
+        strategy=_ddp(DDPStrategy if run.owns_process else _StartedRanks) if ranks > 1 else "auto",
         sync_batchnorm=device == "cuda" and ranks > 1,
         max_steps=options.steps,
         max_epochs=-1,
         limit_val_batches=0,
-        callbacks=[*callbacks, _PromptTermination()],
+        callbacks=[*callbacks, *[_PromptTermination()] * run.owns_process],
         enable_progress_bar=False,
         enable_model_summary=False,
         # Under SLURM, Lightning would load any hpc_ckpt file that it finds in this folder.
@@ -74,10 +75,17 @@ def bare_trainer(run: RunFolder, options: Options, callbacks: Sequence[Callback]
     )
 
 
-def _ddp() -> DDPStrategy:
+class _StartedRanks(DDPStrategy):
+    """The ranks are running already. A launcher would make Lightning refuse a notebook."""
+
+    def _configure_launcher(self) -> None:
+        pass
+
+
+def _ddp(kind: type[DDPStrategy]) -> DDPStrategy:
     """Only rank 0's batch-norm statistics are ever used, so they need not be sent at every step."""
     renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
-    return DDPStrategy(forward_sync_buffers=False) if renamed else DDPStrategy(broadcast_buffers=False)
+    return kind(forward_sync_buffers=False) if renamed else kind(broadcast_buffers=False)
 
 
 def fit(
@@ -87,6 +95,8 @@ def fit(
         trainer.fit(module, datamodule=data, ckpt_path=checkpoint, weights_only=True)
     except SIGTERMException:
         raise SystemExit(128 + signal.SIGTERM) from None
+    except SystemExit as stop:  # Lightning's answer to Ctrl-C, which would end a notebook's kernel
+        raise stop.__context__ if isinstance(stop.__context__, KeyboardInterrupt) else stop from None
     except RuntimeError as error:
         if _LOST_RANK.search(str(error)):
             raise OSError(f"{_lost_rank(trainer)}; any message of its own is above") from error
@@ -131,6 +141,10 @@ class _PromptTermination(Callback):
         if trainer.world_size > 1:
             signal.signal(signal.SIGTERM, stop if trainer.is_global_zero else signal.SIG_DFL)
 
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if isinstance(exception, KeyboardInterrupt | SIGTERMException):
+            say(_STOPPED)
+
 
 def train(
     run: RunFolder,
@@ -139,11 +153,10 @@ def train(
     data: LightningDataModule | None,
     callbacks: Sequence[Callback],
     epoch: int = _LOG_EVERY,
-    on_begin: Callable[[], None] | None = None,
 ) -> Trainer:
     """Begin the run, or go on with it. A checkpoint is written after every ``epoch`` batches."""
     check_count("--steps", options.steps)
-    make_logger = logger_maker(options.logger)
+    make_logger = logger_maker(run.logger)
     resuming = run.resumed and (run.folder / CHECKPOINT).exists()
     if resuming:
         say(f"Resuming from step {_saved_step(run.folder / CHECKPOINT, options.steps)}.")
@@ -152,18 +165,27 @@ def train(
     run.begin()
     if is_first_rank():
         run.claim(CHECKPOINT)
-        if on_begin is not None:
-            on_begin()
     trainer = bare_trainer(
         run,
         options,
-        [*callbacks, _Progress(), _LastCheckpoint(run.folder / CHECKPOINT)],
+        [*callbacks, *[_Progress()] * getattr(options, "progress", True), _LastCheckpoint(run.folder / CHECKPOINT)],
         logger=make_logger(run.folder),
         enable_checkpointing=True,
         log_every_n_steps=min(_LOG_EVERY, epoch),
     )
     fit(trainer, module, data, run.folder / CHECKPOINT if resuming else None)
     return trainer
+
+
+def rate_results(module: SWModule, trainer: Trainer) -> dict[str, Any]:
+    dimensions = [one.effective_dim for one in trainer.callbacks if hasattr(one, "effective_dim")]  # type: ignore[attr-defined]
+    return {
+        "steps": trainer.global_step,
+        "effective_dim": next(iter(dimensions), None),
+        "lr": module.base_lr,
+        "effective_lr": module.effective_lr,
+        "back_offs": module.back_offs,
+    }
 
 
 def _saved_step(checkpoint: Path, steps: int) -> int:
@@ -218,5 +240,3 @@ class _Progress(Callback):
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self.on_train_end()
-        if isinstance(exception, KeyboardInterrupt | SIGTERMException):
-            say(_STOPPED)

@@ -1,14 +1,21 @@
-"""The report of a translator or generator: its quality, beside that of closed forms on the same rows."""
+"""The report of a fit: its quality, beside that of closed forms on the same rows."""
 
-from collections.abc import Mapping
-from typing import Any
+import html
+import io
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
-from lightning.pytorch import Trainer
-from torch import Tensor
+import numpy as np
+import torch
 
-from sw_lightning.datamodules import CloudsDataModule
-from sw_lightning.metrics import Quality, baselines, column_errors, quality
+from sw_lightning._figures import draw_clouds, literal, new_figure
+from sw_lightning.metrics import Quality
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+POINTS = "report.npz"
 _NAMES = {
     "start": "untranslated",
     "mean_shift": "mean shift",
@@ -18,90 +25,184 @@ _NAMES = {
     "real_rows": "real rows",
 }
 _MEASURES = {"c2st": "C2ST", "w2": "W2", "sw2": "SW2", "worst_column": "worst column"}
-_ROUNDING = 1e-3
 
 
-def qualities(data: CloudsDataModule, outputs: Tensor) -> dict[str, Quality]:
-    """By the keys of ``_NAMES``. All are measured against the held-out target, and none was fitted to it."""
-    target = data.target.held_out
-    source, inputs = data.source or (None, None)
-    clouds = {**baselines(source, data.target.train, inputs, len(outputs)), "model": outputs}
-    # A model that is still its closed-form start differs from it by rounding, which can move a classifier's accuracy.
-    if ((clouds["gaussian_map"] - outputs).abs() <= _ROUNDING * target.std(0, correction=0)).all():
-        clouds["gaussian_map"] = outputs
-    clouds |= {} if inputs is None else {"start": inputs}
-    return {
-        name: quality(clouds[name], target, None if name == "real_rows" else inputs)
-        for name in _NAMES
-        if name in clouds
-    }
+class StageResult(NamedTuple):
+    """One stage of a map.
+
+    Attributes:
+        name: The stage's.
+        seconds: How long it took to fit.
+        quality: That of the rows as they leave it. None if validation turned it down.
+    """
+
+    name: str
+    seconds: float
+    quality: Quality | None
 
 
-def summary(found: Mapping[str, Quality], data: CloudsDataModule, outputs: Tensor) -> dict[str, Any]:
-    others = {name: one for name, one in found.items() if name not in ("model", "start")}
-    marks = {
-        f"{measure}_{mark}": getattr(found[name], measure)
-        for mark, name in (("start", "start"), ("floor", "real_rows"))
-        for measure in ("c2st", "worst_column")
-        if name in found
-    }
-    behind = {name: found["model"].worse_than(one) for name, one in others.items() if name != "real_rows"}
-    worst = int(column_errors(outputs, data.target.held_out).argmax())
-    return (
-        found["model"]._asdict()
-        | marks
-        | {
-            "worst_column_name": data.columns[worst] if data.columns else str(worst + 1),
-            "baselines": {name: one._asdict() for name, one in others.items()},
-            "worse_than": {name: measures for name, measures in behind.items() if measures},
+@dataclass(frozen=True, repr=False)
+class Report:
+    """How good a fit is on held-out rows. It prints as the command's last lines, and is a table in a notebook.
+
+    Attributes:
+        qualities: A ``Quality`` for the "model", for the untranslated "start", for each baseline and for "real_rows".
+        stages: A ``StageResult`` for each stage, in order.
+        worst_column_name: The column that is furthest from the target's.
+        kept_step: The step whose weights validation chose.
+        points: Some rows of each cloud in the principal plane, by name, for ``plot``.
+    """
+
+    qualities: Mapping[str, Quality]
+    stages: Sequence[StageResult] = ()
+    worst_column_name: str = ""
+    kept_step: int | None = None
+    points: Mapping[str, np.ndarray] = field(default_factory=dict, compare=False)
+
+    @property
+    def worse_than(self) -> dict[str, list[str]]:
+        """The measures in which the model is behind, by the baseline that is ahead."""
+        rivals = {name: one for name, one in self._in_order().items() if name not in ("model", "start", "real_rows")}
+        return {name: behind for name, one in rivals.items() if (behind := self.qualities["model"].worse_than(one))}
+
+    @property
+    def verdict(self) -> str:
+        """What the figures come to, in a few sentences."""
+        lines, model = [], self.qualities["model"]
+        if model.c2st is None:
+            lines.append("A classifier's accuracy needs 30 held-out rows of each cloud; --held-out keeps more.")
+        if self.kept_step == 0:
+            lines.append(
+                "Training did not improve on the closed-form start for the validation rows, so the model is that start."
+            )
+        for name, measures in self.worse_than.items():
+            close = measures == ["c2st"] and (model.c2st_low or 0) <= (self.qualities[name].c2st or 0)
+            *others, last = (_MEASURES[measure] for measure in measures)
+            listed = f"{', '.join(others)} and {last}" if others else last
+            lines.append(
+                f"This model is worse than the {_NAMES[name]} in {listed}{', though within its interval' * close}."
+            )
+        return "\n".join(lines) or "No baseline is ahead of this model."
+
+    def _in_order(self) -> dict[str, Quality]:
+        return {name: self.qualities[name] for name in _NAMES if name in self.qualities}
+
+    def _tables(self) -> list[list[list[str]]]:
+        main = [["On held-out rows", "C2ST, 50% is best", "W2", "SW2", "worst column", "displacement"]]
+        for name, one in self._in_order().items():
+            accuracy = "not measurable" if one.c2st is None else f"{one.c2st:.1%}"
+            interval = "" if one.c2st_low is None else f" ({one.c2st_low:.1%} to {one.c2st_high:.1%})"
+            figures = (_figure(one.w2), _figure(one.sw2), _figure(one.worst_column, ".3g"), _figure(one.displacement))
+            main.append([_NAMES[name], accuracy + interval, *figures])
+        return [main]
+
+    def __str__(self) -> str:
+        return "\n".join([*map(_as_text, self._tables()), self.verdict])
+
+    __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        def row(cells: Sequence[str], tag: str) -> str:
+            return f"<tr>{''.join(f'<{tag}>{html.escape(cell)}</{tag}>' for cell in cells)}</tr>"
+
+        tables = [row(head, "th") + "".join(row(cells, "td") for cells in body) for head, *body in self._tables()]
+        verdict = [f"<p>{html.escape(line)}</p>" for line in self.verdict.splitlines()]
+        return "\n".join([*(f"<table>{table}</table>" for table in tables), *verdict])
+
+    def plot(self) -> "Figure":
+        """A matplotlib figure of the clouds in their principal plane, and of each line's C2ST with its interval."""
+        figure = new_figure(3.2 * len(self.points) + 4.4, 3.3)
+        clouds, bars = figure.subfigures(1, 2, width_ratios=[3.2 * len(self.points) + 0.01, 4.4])
+        if self.points:
+            draw_clouds(clouds, {literal(name): torch.from_numpy(rows) for name, rows in self.points.items()})
+        axes = bars.subplots()
+        for name, one in reversed(self._in_order().items()):
+            if one.c2st is not None:
+                reach = [
+                    [100 * (one.c2st - (one.c2st_low or one.c2st))],
+                    [100 * ((one.c2st_high or one.c2st) - one.c2st)],
+                ]
+                axes.errorbar(
+                    100 * one.c2st, _NAMES[name], xerr=reach, fmt="o", color="C1" if name == "model" else "0.4"
+                )
+        axes.axvline(50, color="0.7", linestyle="--")
+        axes.set(xlabel="classifier's accuracy, in per cent; 50 is best")
+        return figure
+
+    def summary(self) -> dict[str, Any]:
+        """The report's part of ``summary.json``."""
+        found = self.qualities
+        marks = {
+            f"{measure}_{mark}": getattr(found[name], measure)
+            for mark, name in (("start", "start"), ("floor", "real_rows"))
+            for measure in ("c2st", "worst_column")
+            if name in found
         }
-    )
+        return (
+            found["model"]._asdict()
+            | marks
+            | {
+                "worst_column_name": self.worst_column_name,
+                "kept_step": self.kept_step,
+                "untranslated": found["start"]._asdict() if "start" in found else None,
+                "baselines": {
+                    name: one._asdict() for name, one in self._in_order().items() if name not in ("model", "start")
+                },
+                "worse_than": self.worse_than,
+                "stages": [
+                    {"name": name, "seconds": round(seconds, 2), "quality": one and one._asdict()}
+                    for name, seconds, one in self.stages
+                ],
+            }
+        )
 
+    @classmethod
+    def read(cls, summary: Mapping[str, Any], points: bytes | None = None) -> Self | None:
+        """The report in a run's summary, with the contents of its ``report.npz``. None if it has none."""
+        if "baselines" not in summary:
+            return None
+        lines = {"model": summary, "start": summary.get("untranslated"), **summary["baselines"]}
+        if "untranslated" not in summary and "c2st_start" in summary:
+            lines["start"] = {name: summary.get(f"{name}_start") for name in Quality._fields} | {"displacement": 0.0}
+        return cls(
+            {name: _quality(one) for name, one in lines.items() if one},
+            [
+                StageResult(one["name"], one["seconds"], one["quality"] and _quality(one["quality"]))
+                for one in summary.get("stages", [])
+            ],
+            summary["worst_column_name"],
+            summary["kept_step"],
+            points={} if points is None else dict(np.load(io.BytesIO(points))),
+        )
 
-def log(trainer: Trainer, found: Mapping[str, Quality]) -> None:
-    suffixes = {"model": "", "real_rows": "_floor"}
-    values = {
-        measure + suffixes.get(name, f"_{name}"): value
-        for name, one in found.items()
-        for measure, value in one._asdict().items()
-        if value is not None and (name == "model" or not measure.startswith("c2st_"))
-    }
-    for logger in trainer.loggers:
-        logger.log_metrics(values, trainer.global_step)
+    def log(self, logger: Any, step: int) -> None:
+        """Send the figures to a Lightning logger, and the text too if it takes any."""
+        suffixes = {"model": "", "real_rows": "_floor"}
+        values = {
+            measure + suffixes.get(name, f"_{name}"): value
+            for name, one in self.qualities.items()
+            for measure, value in one._asdict().items()
+            if value is not None and (name == "model" or not measure.startswith("c2st_"))
+        }
+        logger.log_metrics(values, step)
         if add_text := getattr(getattr(logger, "experiment", None), "add_text", None):
-            add_text("report", "\n".join(f"    {line}" for line in table(found).splitlines()), trainer.global_step)
+            add_text("report", "\n".join(f"    {line}" for line in str(self).splitlines()), step)
         logger.finalize("success")
 
 
-def table(found: Mapping[str, Quality]) -> str:
-    lines = [
-        f"{'On held-out rows':<18}{'C2ST, 50% is best':<24}{'W2':>10}{'SW2':>10}"
-        f"{'worst column':>14}{'displacement':>14}"
-    ]
-    for name, one in found.items():
-        accuracy = (
-            "not measurable" if one.c2st is None else f"{one.c2st:.1%} ({one.c2st_low:.1%} to {one.c2st_high:.1%})"
-        )
-        moved = "" if one.displacement is None else f"{one.displacement:.4g}"
-        lines.append(
-            f"{_NAMES[name]:<18}{accuracy:<24}{one.w2:>10.4g}{one.sw2:>10.4g}{one.worst_column:>14.3g}{moved:>14}".rstrip()
-        )
-    return "\n".join(lines)
+def _quality(figures: Mapping[str, Any]) -> Quality:
+    return Quality._make(figures.get(name) for name in Quality._fields)
 
 
-def verdict(found: Mapping[str, Quality], results: Mapping[str, Any]) -> str:
-    lines, model = [], found["model"]
-    if model.c2st is None:
-        lines.append("A classifier's accuracy needs 30 held-out rows of each cloud; --held-out keeps more.")
-    if results["kept_step"] == 0:
-        lines.append(
-            "Training did not improve on the closed-form start for the validation rows, so the model is that start."
-        )
-    for name, measures in results["worse_than"].items():
-        close = measures == ["c2st"] and (model.c2st_low or 0) <= (found[name].c2st or 0)
-        *others, last = (_MEASURES[measure] for measure in measures)
-        listed = f"{', '.join(others)} and {last}" if others else last
-        lines.append(
-            f"This model is worse than the {_NAMES[name]} in {listed}{', though within its interval' * close}."
-        )
-    return "\n".join(lines) or "No baseline is ahead of this model."
+def _figure(value: float | None, form: str = ".4g") -> str:
+    return "" if value is None else format(value, form)
+
+
+def _as_text(table: list[list[str]]) -> str:
+    """The first two columns are set to the left, and the others to the right."""
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    sides = [str.ljust, str.ljust, *[str.rjust] * (len(widths) - 2)]
+    return "\n".join(
+        "   ".join(side(cell, width) for side, cell, width in zip(sides, cells, widths, strict=True)).rstrip()
+        for cells in table
+    )

@@ -12,7 +12,10 @@ from support import ROOT, command
 from sw_lightning.slicers import _registry
 
 PAGES = {page.relative_to(ROOT).as_posix(): page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]}
-RELEASE = "43a66f2"
+RELEASED_PAGES = [
+    *(f"43a66f2:docs/{page}" for page in ("callback", "conventions", "datasets", "rates", "recipes", "slicers")),
+    *(f"{release}:README" for release in ("43a66f2", "aee886e")),
+]
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -45,16 +48,33 @@ def test_examples_run(found, monkeypatch):
     run(found, monkeypatch)
 
 
-@pytest.mark.parametrize(
-    "name",
-    ["README", *(f"docs/{page}" for page in ("callback", "conventions", "datasets", "rates", "recipes", "slicers"))],
-)
-def test_the_released_examples_run_unchanged(name, monkeypatch):
-    shown = subprocess.run(["git", "-C", ROOT, "show", f"{RELEASE}:{name}.md"], capture_output=True, text=True)
+def released_blocks(name, languages):
+    shown = subprocess.run(["git", "-C", ROOT, "show", f"{name}.md"], capture_output=True, text=True)
     if shown.returncode:
         pytest.skip("this is no git checkout with the release in its history")
-    assert blocks(shown.stdout, "python")
-    run(blocks(shown.stdout, "python"), monkeypatch)
+    assert blocks(shown.stdout, languages)
+    return blocks(shown.stdout, languages)
+
+
+@pytest.mark.parametrize("name", RELEASED_PAGES)
+def test_the_released_examples_run_unchanged(name, monkeypatch):
+    run(released_blocks(name, "python"), monkeypatch)
+
+
+@pytest.mark.commands
+@pytest.mark.parametrize(
+    "name",
+    [
+        *(f"tutorials/{page}" for page in ("translate", "callbacks", "compare")),
+        *(
+            f"how-to/{page}"
+            for page in ("callback", "data", "datasets", "flows", "loss", "modules", "pictures", "runs", "slicers")
+        ),
+        "concepts",
+    ],
+)
+def test_the_manual_of_version_0_2_runs_unchanged(name, monkeypatch):
+    run(released_blocks(f"aee886e:docs/{name}", "python|sh"), monkeypatch)
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ CORE = [
     "busemann",
     "slicers",
     "loss",
+    "stages",
     "encoders",
     "color",
     "labelled",
@@ -24,7 +25,8 @@ CORE = [
 ALLOWED = {f"sw_lightning/{name}": CORE[: index + 1] for index, name in enumerate(CORE)} | {
     "callbacks": [*CORE, "callbacks"],
     "datamodules": [*CORE, "datamodules"],
-    "recipes": [*CORE, "callbacks", "datamodules", "recipes"],
+    "sw_lightning/estimators": [*CORE, "callbacks", "datamodules", "estimators"],
+    "recipes": [*CORE, "callbacks", "datamodules", "estimators", "recipes"],
 }
 
 
@@ -40,7 +42,7 @@ def imported(folder):
 
 
 def test_every_subpackage_is_listed():
-    assert {path.parent.name for path in ROOT.glob("sw_lightning/*/__init__.py")} == set(CORE)
+    assert {path.parent.name for path in ROOT.glob("sw_lightning/*/__init__.py")} == {*CORE, "estimators"}
 
 
 @pytest.mark.parametrize("folder", ALLOWED)
