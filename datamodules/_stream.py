@@ -8,11 +8,8 @@ import torch
 from torch import Tensor
 
 from sw_lightning import _distributed as group
-from sw_lightning._random import derived_generator
 from sw_lightning.files import Schema
 from sw_lightning.stages import Batch, Examples
-
-_LEAST_VALIDATION_ROWS, _USEFUL_VALIDATION_ROWS = 2, 50
 
 
 class RandomBatches:
@@ -43,14 +40,10 @@ class RandomBatches:
                 f"batch_size={batch_size} is the global batch, too small for {group.world_size()} device(s); "
                 f"make it at least {2 * group.world_size()}"
             )
-        self.clouds, self.validation = list(clouds), None
-        if validation and min(map(len, clouds)) >= 2 * _LEAST_VALIDATION_ROWS:
-            aside = [_set_aside(len(cloud), validation) for cloud in clouds]
-            self.validation = [cloud[mask] for cloud, mask in zip(clouds, aside, strict=True)]
-            clouds = [cloud[~mask] for cloud, mask in zip(clouds, aside, strict=True)]
-        self.examples = Examples(
-            _named(self.clouds), _named(clouds), self.validation and _named(self.validation), schema
-        )
+        whole = Batch(clouds[0] if len(clouds) > 1 else torch.empty(0), clouds[-1])
+        training, aside = whole.split(validation) if validation else (whole, None)
+        self.examples, given = Examples(whole, training, aside, schema), slice(2 - len(clouds), 2)
+        self.clouds, self.validation, clouds = list(clouds), aside and list(aside[given]), training[given]
         self._clouds = [cloud.to(device) if _fits(cloud, device) else cloud for cloud in clouds]
         self._batch_size, self._length, self._seed = batch_size, length, seed
         self._position = 0
@@ -76,15 +69,5 @@ class RandomBatches:
         self._position = state["position"]
 
 
-def _named(clouds: Sequence[Tensor]) -> Batch:
-    return Batch(clouds[0] if len(clouds) > 1 else torch.empty(0), clouds[-1])
-
-
 def _fits(cloud: Tensor, device: torch.device) -> bool:
     return device.type == "cuda" and cloud.nbytes < torch.cuda.mem_get_info(device)[0] // 8
-
-
-def _set_aside(rows: int, share: float) -> Tensor:
-    """A small cloud gives up to a quarter of its rows, as a handful would choose weights by chance."""
-    count = max(round(share * rows), min(_USEFUL_VALIDATION_ROWS, rows // 4), _LEAST_VALIDATION_ROWS)
-    return torch.randperm(rows, generator=derived_generator("validation")) < min(count, rows - 2)

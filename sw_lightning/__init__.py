@@ -17,6 +17,7 @@ if TYPE_CHECKING:
         SWModule,
     )
     from sw_lightning.slicers import Clouds, Slicer
+    from sw_lightning.stages import SlicedMap
     from sw_lightning.theory import effective_dimension, essf
     from sw_lightning.trained import load
     from sw_lightning.transport import GaussianMap
@@ -33,6 +34,7 @@ __all__ = [
     "ResidualTranslator",
     "SWGenerator",
     "SWModule",
+    "SlicedMap",
     "SlicedWassersteinLoss",
     "Slicer",
     "Synthesizer",
@@ -48,7 +50,18 @@ __all__ = [
 ]
 
 # Lightest first: a name is found before anything heavier than its own subpackage is imported.
-_SUBPACKAGES = ("transport", "theory", "slicers", "loss", "labelled", "metrics", "modules", "trained", "estimators")
+_SUBPACKAGES = (
+    "transport",
+    "theory",
+    "slicers",
+    "loss",
+    "stages",
+    "labelled",
+    "metrics",
+    "modules",
+    "trained",
+    "estimators",
+)
 
 
 def __getattr__(name: str) -> Any:

@@ -13,6 +13,7 @@ from sw_lightning._random import derived_generator, sample_rows
 # more.
 COLUMN_RATIO = 30.0
 _LEAST_SHRINKAGE = 0.01
+_MOST_WHITE, _LEAST_HALF_WHITE = 8, 32
 _LEAST_WHITENED_VARIANCE = 1e-4
 # Past this many columns, covariances are kept along the leading principal axes, and as one variance for the rest.
 _MOST_DENSE, _RANK = 1024, 512
@@ -38,6 +39,11 @@ def column_units(*clouds: Tensor, ratio: float = COLUMN_RATIO) -> Tensor:
     # The further past the limit, the surer it is that the columns are in different units, and the less is left.
     power = 1 - (ratio**2 / widest).clamp_min(ratio**0.5).log() / widest.log()
     return torch.where(varies, (spreads / spreads[varies].median()) ** power, 1.0)
+
+
+def whitening_power(dim: int) -> float:
+    """Few columns are whitened fully. Of many, most narrow directions are noise, which would outvote the signal."""
+    return 0.25 + 0.25 * min(1, max(0, (_LEAST_HALF_WHITE - dim) / (_LEAST_HALF_WHITE - _MOST_WHITE)))
 
 
 def bounded(cloud: Tensor) -> Tensor:

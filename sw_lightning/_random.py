@@ -1,6 +1,8 @@
 """Random draws that follow the global seed or a generator, wherever that generator lives."""
 
 import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,6 +20,14 @@ def derived_seed(*keys: int | str) -> int:
 
 def derived_generator(*keys: int | str, device: torch.device | str = "cpu") -> torch.Generator:
     return torch.Generator(device).manual_seed(derived_seed(*keys))
+
+
+@contextmanager
+def seeded(*keys: int | str) -> Iterator[None]:
+    """Inside the block, torch's CPU generator follows these keys. It is then put back as it was."""
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(derived_seed(*keys))
+        yield
 
 
 def sample_rows(rows: Tensor, most: int, generator: torch.Generator) -> Tensor:

@@ -3,10 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from sw_lightning._gaussians import Moments, SymmetricMap, fit_moments
+from sw_lightning._gaussians import Moments, SymmetricMap, fit_moments, whitening_power
 from sw_lightning.stages import Batch, Stage
-
-_MOST_WHITE, _LEAST_HALF_WHITE = 8, 32
 
 
 class Frame(nn.Module):
@@ -50,6 +48,10 @@ class Frame(nn.Module):
     def seen(self, standard: Tensor) -> Tensor:
         return standard.flatten(1)
 
+    def squared_moves(self, change: Tensor) -> Tensor:
+        """What each coordinate of a change of standard rows adds to their displacement."""
+        return change.square()
+
     def trained_rows(self, standard: Tensor, network: nn.Module) -> Tensor:
         """The rows whose curvature sets the rate."""
         return self.seen(self.moved(standard, network))
@@ -79,8 +81,7 @@ class FramedNetwork(Stage):
 class GaussianFrame(Frame):
     """Standard rows are centred, in column units, and scaled so that the target's mean variance is 1.
 
-    The loss sees them whitened, since uniform slices hardly notice narrow directions. Many columns are only half
-    whitened, since most of their narrow directions are noise, which would outvote the signal.
+    The loss sees them whitened, since uniform slices hardly notice narrow directions.
     """
 
     start_name = "Gaussian map"
@@ -103,7 +104,7 @@ class GaussianFrame(Frame):
         _assign(self.units, moments.units)
         _assign(self.varies, moments.varies)
         _assign(self.target_centre, moments.means[-1])
-        view = moments.covariances[-1].whitening(_whitening_power(len(self.units)))
+        view = moments.covariances[-1].whitening(whitening_power(len(self.units)))
         self.view.assign(view)
         self.outlet.assign(view.power(-1))
 
@@ -132,7 +133,7 @@ class TranslatorFrame(GaussianFrame):
         super()._take(moments)
         _assign(self.source_centre, moments.means[0])
         self.start.assign(moments.transport)
-        self.inlet.assign(moments.covariances[0].whitening(_whitening_power(len(self.units))))
+        self.inlet.assign(moments.covariances[0].whitening(whitening_power(len(self.units))))
 
     def standard_inputs(self, inputs: Tensor) -> Tensor:
         return (inputs - self.source_centre) / self.units
@@ -177,10 +178,6 @@ class GeneratorFrame(GaussianFrame):
 
     def moved(self, standard: Tensor, network: nn.Module) -> Tensor:
         return standard @ self.start + self.outlet(network(standard))
-
-
-def _whitening_power(dim: int) -> float:
-    return 0.25 + 0.25 * min(1, max(0, (_LEAST_HALF_WHITE - dim) / (_LEAST_HALF_WHITE - _MOST_WHITE)))
 
 
 def _assign(buffer: Tensor, value: Tensor) -> None:

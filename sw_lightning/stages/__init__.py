@@ -2,5 +2,33 @@
 
 from sw_lightning.stages._batch import Batch, Examples
 from sw_lightning.stages._chain import Chain, Stage
+from sw_lightning.stages._choice import BestOf
+from sw_lightning.stages._columns import ColumnStage, NormalScoresStage
+from sw_lightning.stages._discrepancy import Discrepancy
+from sw_lightning.stages._far_values import far_values
+from sw_lightning.stages._linear import GaussianStage, ShiftStage
+from sw_lightning.stages._mixture import MixtureStage
+from sw_lightning.stages._sliced import SlicedStage
+from sw_lightning.stages._sliced_map import SlicedMap
+from sw_lightning.stages._spread import SpreadStage, discrepancy_after_spread
+from sw_lightning.stages._subspace import Subspace
 
-__all__ = ["Batch", "Chain", "Examples", "Stage"]
+__all__ = [
+    "Batch",
+    "BestOf",
+    "Chain",
+    "ColumnStage",
+    "Discrepancy",
+    "Examples",
+    "GaussianStage",
+    "MixtureStage",
+    "NormalScoresStage",
+    "ShiftStage",
+    "SlicedMap",
+    "SlicedStage",
+    "SpreadStage",
+    "Stage",
+    "Subspace",
+    "discrepancy_after_spread",
+    "far_values",
+]

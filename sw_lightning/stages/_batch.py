@@ -8,6 +8,9 @@ from torch import Tensor
 
 from sw_lightning._random import derived_generator, sample_rows
 from sw_lightning.files import Schema
+from sw_lightning.stages._far_values import far_values
+
+_LEAST_VALIDATION_ROWS, _USEFUL_VALIDATION_ROWS, _MOST_LEFT_OUT = 2, 50, 0.1
 
 
 class Batch(NamedTuple):
@@ -44,6 +47,46 @@ class Batch(NamedTuple):
 
         return self.each(counted(self.source_weights), counted(self.target_weights))
 
+    def without_far_values(self) -> "Batch":
+        """The same, less the rows that hold one of the ``far_values``."""
+
+        def sound(cloud: Tensor) -> Callable[[Tensor], Tensor]:
+            far = far_values(cloud).any(1) if cloud.ndim == 2 else torch.zeros(1)
+            # In a wide table with heavy tails, too many rows would go.
+            return lambda rows: rows[~far] if 0 < far.sum() <= _MOST_LEFT_OUT * len(far) + 2 else rows
+
+        return self.each(sound(self.source), sound(self.target))
+
+    def unweighted(self) -> "Batch":
+        """Clouds of equal weights, in which each row occurs about as often as its weight says."""
+
+        def repeated(weights: Tensor | None) -> Callable[[Tensor], Tensor]:
+            if weights is None:
+                return lambda rows: rows
+            sums = weights.detach().cpu().double().cumsum(0)
+            index = torch.searchsorted(sums / sums[-1], (torch.arange(2 * len(sums)) + 0.5) / (2 * len(sums)))
+            return lambda rows: rows[index.clamp_max(len(sums) - 1).to(rows.device)]
+
+        drawn = self.each(repeated(self.source_weights), repeated(self.target_weights))
+        return drawn._replace(source_weights=None, target_weights=None)
+
+    def means(self) -> tuple[Tensor, Tensor]:
+        """Each cloud's weighted mean, in float64."""
+        source, target = (
+            cloud.double().mean(0) if weights is None else weights.double() @ cloud.double() / weights.double().sum()
+            for cloud, weights in ((self.source, self.source_weights), (self.target, self.target_weights))
+        )
+        return source, target
+
+    def split(self, share: float = 0.2) -> "tuple[Batch, Batch | None]":
+        """Training rows, and this share of validation rows. Those are None if a cloud has under four rows."""
+        if any(0 < len(cloud) < 2 * _LEAST_VALIDATION_ROWS for cloud in self[:2]):
+            return self, None
+        return (
+            self.each(lambda rows: rows[~_set_aside(len(rows), share)]),
+            self.each(lambda rows: rows[_set_aside(len(rows), share)]),
+        )
+
     @staticmethod
     def joined(*batches: "Batch") -> "Batch":
         """The rows of all ``batches``, in order."""
@@ -64,3 +107,9 @@ class Examples(NamedTuple):
     training: Batch
     validation: Batch | None = None
     schema: Schema | None = None
+
+
+def _set_aside(rows: int, share: float) -> Tensor:
+    """A small cloud gives up to a quarter of its rows, as a handful would choose weights by chance."""
+    count = max(round(share * rows), min(_USEFUL_VALIDATION_ROWS, rows // 4), _LEAST_VALIDATION_ROWS)
+    return torch.randperm(rows, generator=derived_generator("validation")) < min(count, rows - 2)

@@ -22,12 +22,23 @@ class Stage(nn.Module):
 
     name = "stage"
 
-    def fit(self, training: Batch, validation: Batch | None) -> None:
+    def fit(self, training: Batch, validation: Batch | None) -> bool | None:
         """Learn to move ``training.source``, which earlier stages have moved already, towards ``training.target``.
 
         Rows are float32 and on the CPU. ``validation`` holds other rows, for any choice that the stage has to make.
+        Return False to be left out of the chain.
         """
         raise NotImplementedError
+
+    def refit(self, rows: Batch) -> None:
+        """Keep the choices that ``fit`` made, and learn the rest again from these rows, the validation rows among them.
+
+        It is called once all stages and the network have been fitted. By default it does nothing.
+        """
+
+    def inverse(self, rows: Tensor) -> Tensor:
+        """The rows that ``forward`` takes to these, if the stage can tell."""
+        raise NotImplementedError(f"the stage {self.name!r} has no inverse")
 
     def forward(self, rows: Tensor) -> Tensor:
         """Move rows of shape (n, d), each without regard to the others."""
@@ -64,16 +75,42 @@ class Chain(nn.Module):
         self.in_use = [False] * len(self.stages)
 
     def fit(self, training: Batch, validation: Batch | None = None) -> dict[str, float]:
-        """Fit each stage on what the earlier ones leave, and return the seconds that each took, by its name."""
+        """Fit each stage on what the earlier ones leave, and return the seconds that each took, by its name.
+
+        Rows that hold one of the ``far_values`` are left out.
+        """
         self.cpu().float().forget()
-        seconds = {}
+        training, validation, seconds = (
+            training.without_far_values(),
+            validation and validation.without_far_values(),
+            {},
+        )
         for place, stage in enumerate(self.stages):
             assert isinstance(stage, Stage)
             started = time.perf_counter()
-            stage.fit(training, validation)
-            training, validation = stage.advance(training), validation and stage.advance(validation)
-            self.in_use[place], seconds[stage.name] = True, time.perf_counter() - started
+            if stage.fit(training, validation) is not False:
+                self.in_use[place], training, validation = (
+                    True,
+                    stage.advance(training),
+                    validation and stage.advance(validation),
+                )
+            seconds[stage.name] = time.perf_counter() - started
         return seconds
+
+    def refit(self, rows: Batch) -> dict[str, float]:
+        """The same for each stage's ``refit``."""
+        rows, seconds = rows.without_far_values(), {}
+        for stage in self.cpu().float():
+            started = time.perf_counter()
+            stage.refit(rows)
+            rows, seconds[stage.name] = stage.advance(rows), time.perf_counter() - started
+        return seconds
+
+    def inverse(self, rows: Tensor) -> Tensor:
+        """The rows that ``forward`` takes to these, if every stage in use has an inverse."""
+        for stage in reversed(list(self)):
+            rows = stage.inverse(rows)
+        return rows
 
     def forward(self, rows: Tensor) -> Tensor:
         """Move rows of shape (n, d) through the stages in use."""
@@ -104,7 +141,9 @@ class Chain(nn.Module):
 
 
 def _take_saved_shapes(chain: Chain, state: dict[str, Any], prefix: str, *_: object) -> None:
-    for name, buffer in list(chain.named_buffers()):
-        if (saved := state.get(prefix + name)) is not None and saved.shape != buffer.shape:
-            owner, _dot, own_name = name.rpartition(".")
-            setattr(chain.get_submodule(owner), own_name, buffer.new_empty(saved.shape))
+    for path, module in chain.named_modules(prefix=prefix.rstrip(".")):
+        for name, buffer in module._buffers.items():
+            if (saved := state.get(f"{path}.{name}".lstrip("."))) is not None and (
+                buffer is None or buffer.shape != saved.shape
+            ):
+                module._buffers[name] = torch.empty_like(saved) if buffer is None else buffer.new_empty(saved.shape)

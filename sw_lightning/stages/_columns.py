@@ -1,0 +1,120 @@
+"""Stages that give each column the target's own law, for heavy tails, counts and zeros."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from sw_lightning.stages._batch import Batch
+from sw_lightning.stages._chain import Stage
+from sw_lightning.stages._linear import GaussianStage
+from sw_lightning.stages._monotone import ColumnFunctions, even_levels, interpolated, knots, quantiles
+
+_MOST_KNOTS, _ROWS_PER_KNOT, _END_SPAN, _FAR = 96, 8, 3, 5.0
+# A Kolmogorov-Smirnov statistic that chance passes in one column of a thousand.
+_SURE_GAP, _TIED_SHARE = 1.95, 0.05
+
+
+def _levels(rows: int) -> tuple[Tensor, Tensor]:
+    """Normal scores and their levels. Even scores would suit tails and even levels ties, so these lie in between."""
+    count = max(3, min(_MOST_KNOTS, rows // _ROWS_PER_KNOT))
+    reach = -torch.special.ndtri(torch.tensor(min(0.25, 1.5 / rows)))
+    scores = (torch.linspace(-1, 1, count) * reach + torch.special.ndtri(even_levels(count)).clamp(-reach, reach)) / 2
+    return scores, torch.special.ndtr(scores)
+
+
+def _least(target: Tensor) -> Tensor:
+    """A column with no value below 0 is taken to be an amount."""
+    return torch.where((target >= 0).all(0), 0.0, torch.finfo(torch.float32).min)
+
+
+def discrete_columns(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Which columns have a value that over a twentieth of the rows share, and which hold only whole numbers."""
+    grid = quantiles(rows.T, even_levels(200))
+    commonest = (torch.searchsorted(grid, grid, right=True) - torch.searchsorted(grid, grid)).amax(1) / grid.shape[1]
+    # Past 2^23, float32 holds only whole numbers.
+    return commonest > _TIED_SHARE + 2 / len(rows), (rows % 1 == 0).all(0) & (rows.abs().amax(0) < 2**23)
+
+
+class ColumnStage(Stage):
+    """Maps each column's quantiles to the target's, if the target's has ties or surely differs.
+
+    A column of whole numbers is rounded, and one with no negative value gets none.
+    """
+
+    name = "column maps"
+    least: Tensor
+    kinds: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.functions = ColumnFunctions()
+        self.register_buffer("least", torch.empty(0))
+        self.register_buffer("kinds", torch.empty(0))
+
+    def fit(self, training: Batch, validation: Batch | None) -> bool:
+        self.refit(training)
+        return bool(self.kinds.any())
+
+    def refit(self, rows: Batch) -> None:
+        source, target = (cloud.T.contiguous() for cloud in rows.unweighted()[:2])
+        n, m = len(rows.source), len(rows.target)
+        levels, grid = _levels(min(n, m))[1], even_levels(200)
+        self.functions.knots = knots(quantiles(source, levels), quantiles(target, levels), _END_SPAN)
+        ours, theirs = quantiles(source, grid), quantiles(target, grid)
+        below = [torch.searchsorted(one, theirs, right=True) / len(grid) for one in (ours, theirs)]
+        differs = (below[0] - below[1]).abs().amax(1) > _SURE_GAP * (1 / n + 1 / m) ** 0.5
+        ties, is_whole = discrete_columns(rows.target)
+        self.least, self.kinds = _least(rows.target), torch.stack([differs | ties, is_whole]).float()
+
+    def forward(self, rows: Tensor) -> Tensor:
+        rows = torch.where(self.kinds[0] > 0, torch.maximum(self.functions(rows), self.least), rows)
+        return torch.where(self.kinds[1] > 0, rows.round(), rows)
+
+
+class NormalScoresStage(Stage):
+    """Another stage, between the columns' *normal scores*: their ranks, as quantiles of the standard normal law.
+
+    Args:
+        make: Builds that stage. With the Gaussian map, the whole is the map between Gaussian copulas.
+        of_source: False leaves the source as it is, as a generator's noise needs.
+    """
+
+    least: Tensor
+
+    def __init__(self, make: Callable[[], Stage] = GaussianStage, of_source: bool = True) -> None:
+        super().__init__()
+        self.inner, self.name = make(), f"{make().name} of ranks"
+        self.into, self.out = ColumnFunctions() if of_source else None, ColumnFunctions()
+        self.register_buffer("least", torch.empty(0))
+
+    def fit(self, training: Batch, validation: Batch | None) -> None:
+        as_scores = self._fit_columns(training)
+        self.inner.fit(as_scores(training), validation and as_scores(validation))
+
+    def refit(self, rows: Batch) -> None:
+        self.inner.refit(self._fit_columns(rows)(rows))
+
+    def _fit_columns(self, rows: Batch) -> Callable[[Batch], Batch]:
+        source, target = rows.unweighted()[:2]
+        scores, levels = _levels(min(len(rows.source), len(rows.target)))
+        ends, scores = quantiles(target.T, levels), scores.expand(target.shape[1], -1)
+        self.out.knots, self.least, back = (
+            knots(scores, ends, _END_SPAN),
+            _least(target),
+            knots(ends, scores, _END_SPAN),
+        )
+        if self.into is not None:
+            self.into.knots = knots(quantiles(source.T, levels), scores, _END_SPAN)
+        return lambda given: given._replace(
+            source=given.source if self.into is None else self.into(given.source).clamp(-_FAR, _FAR),
+            target=interpolated(given.target.T, back[0], back[1]).T.clamp(-_FAR, _FAR),
+        )
+
+    def forward(self, rows: Tensor) -> Tensor:
+        if self.into is None:
+            return torch.maximum(self.out(self.inner(rows)), self.least)
+        scores = self.into(rows)
+        # A far value goes on in its own column, and does not drag the others with it.
+        near = scores.clamp(-_FAR, _FAR)
+        return torch.maximum(self.out(self.inner(near) + (scores - near)), self.least)

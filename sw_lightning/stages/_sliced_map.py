@@ -1,0 +1,76 @@
+"""A nonlinear map that needs no training."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from sw_lightning._checks import Array, as_points, check_clouds, check_count
+from sw_lightning._numerics import full_precision
+from sw_lightning._random import seeded
+from sw_lightning.files import matched_clouds
+from sw_lightning.stages._batch import Batch
+from sw_lightning.stages._chain import Chain
+from sw_lightning.stages._choice import BestOf
+from sw_lightning.stages._linear import GaussianStage, ShiftStage
+from sw_lightning.stages._sliced import SlicedStage
+from sw_lightning.stages._spread import SpreadStage
+
+_ROWS_AT_ONCE = 8192
+
+
+class SlicedMap:
+    """The Gaussian map, and then exact monotone steps along the directions in which two clouds differ most.
+
+    It is fitted in seconds, with no weights to train. A fifth of the rows first decide whether the Gaussian map, a
+    shift or nothing comes first, and how many steps follow. They also calibrate the outputs' spread. The rest is
+    then fitted again to all rows but those with a far value.
+
+    Args:
+        source: Shape (n, d). DataFrames are read as their files would be, and are matched by name.
+        target: Shape (m, d).
+        most_steps: The most steps, each along up to 16 directions.
+        seed: Chooses where the search for directions starts.
+
+    Attributes:
+        steps: The number of steps that were kept.
+
+    Raises:
+        ValueError: If the clouds are empty, not finite, or differ in d.
+    """
+
+    def __init__(self, source: Array, target: Array, *, most_steps: int = 120, seed: int = 0) -> None:
+        check_count("seed", seed, 0)
+        self._schema, clouds = matched_clouds(source=source, target=target)
+        source, target = (cloud.detach().cpu() for cloud in clouds)
+        check_clouds(source, target)
+        # Rows far from 0 would lose their detail in float32.
+        self._origin = target.double().median(0).values
+        rows = Batch(source, target).each(lambda cloud: (cloud - self._origin).float())
+        self._chain = Chain(
+            [
+                BestOf([GaussianStage, ShiftStage, None]),
+                sliced := SlicedStage(most_steps),
+                BestOf([None, SpreadStage], 0.0),
+            ]
+        )
+        with seeded(seed, "stages"):
+            self._chain.fit(*rows.split())
+            self._chain.refit(rows)
+        self.steps = len(sliced.directions)
+
+    def __call__(self, rows: Array) -> Tensor:
+        """Map rows (n, d). The result has their dtype and device, the source's order of columns, and no gradient."""
+        return self._applied(self._chain, rows)
+
+    def inverse(self, rows: Array) -> Tensor:
+        """The rows that the map takes to these. A column that is constant in the target cannot be recovered."""
+        return self._applied(self._chain.inverse, rows)
+
+    def _applied(self, function: Callable[[Tensor], Tensor], rows: Array) -> Tensor:
+        rows = as_points("rows", self._schema.rows(rows)).detach()
+        if rows.shape[1] != self._schema.dim:
+            raise ValueError(f"the rows have {rows.shape[1]} features, and the map was fitted to {self._schema.dim}")
+        with full_precision(self._origin.device):
+            parts = [function((part.cpu() - self._origin).float()) + self._origin for part in rows.split(_ROWS_AT_ONCE)]
+        return torch.cat(parts).to(rows.dtype).to(rows.device)

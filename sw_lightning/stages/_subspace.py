@@ -1,0 +1,68 @@
+"""The leading principal components of a target, which is where its structure can be learned."""
+
+import torch
+from torch import Tensor, nn
+
+from sw_lightning._gaussians import bounded, column_units, whitening_power
+from sw_lightning._numerics import host_double, orthonormalise
+from sw_lightning._random import derived_generator
+
+_MOST_COMPONENTS = 64
+_LEAST_COMPONENTS, _ROWS_PER_COMPONENT = 8, 25
+_LEFT_OUT_VARIANCE, _LEAST_VARIANCE = 0.005, 1e-6
+_EXACT_COLUMNS, _POWER_ITERATIONS = 600, 4
+
+
+def principal_axes(centred: Tensor, most: int) -> tuple[Tensor, Tensor]:
+    """The largest variances, falling, and their axes (d, most), of float64 rows. Many columns are sketched first."""
+    basis = None
+    if centred.shape[1] > max(_EXACT_COLUMNS, 2 * most):
+        sketch, rows = torch.randn(2 * most, centred.shape[1], generator=derived_generator("axes")), centred.float()
+        for _ in range(_POWER_ITERATIONS):
+            sketch = orthonormalise(sketch @ rows.T @ rows / len(rows) + 1e-6 * sketch)
+        basis = orthonormalise(sketch.double()).T
+        centred = centred @ basis
+    variances, axes = torch.linalg.eigh(centred.T @ centred / len(centred))
+    axes = axes.flip(1)[:, :most]
+    return variances.flip(0)[:most].clamp_min(0), axes if basis is None else basis @ axes
+
+
+class Subspace(nn.Module):
+    """Coordinates on those components, partly whitened, with a mean variance of 1.
+
+    There are as many as hold 99.5% of the variance, but at most 64, and one for each 25 rows. Up to 8 are always taken.
+    """
+
+    centre: Tensor
+    inlet: Tensor
+    outlet: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        for name in ("centre", "inlet", "outlet"):
+            self.register_buffer(name, torch.empty(0))
+
+    def fit(self, target: Tensor, most: int = _MOST_COMPONENTS) -> None:
+        rows = host_double(bounded(target))
+        units, varies, centre = column_units(rows), (rows != rows[0]).any(0), rows.mean(0)
+        centred = (rows - centre) / units * varies
+        size = centred.square().mean().sqrt().item() or 1.0
+        variances, axes = principal_axes(centred / size, most)
+        needed = 1 + int((variances.cumsum(0) < (1 - _LEFT_OUT_VARIANCE) * rows.shape[1]).sum())
+        count = max(_LEAST_COMPONENTS, min(needed, len(rows) // _ROWS_PER_COMPONENT))
+        count = max(1, min(count, int((variances > _LEAST_VARIANCE * variances[0]).sum())))
+        variances, axes = variances[:count].clamp_min(1e-12), axes[:, :count] * varies[:, None]
+        scales = variances ** -whitening_power(rows.shape[1])
+        scales /= (variances * scales.square()).mean().sqrt() * size
+        self.centre = centre.float()
+        self.inlet, self.outlet = (
+            (axes * scales / units[:, None]).contiguous().float(),
+            (axes / scales * units[:, None]).T.contiguous().float(),
+        )
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return (rows - self.centre) @ self.inlet
+
+    def moved(self, rows: Tensor, change: Tensor) -> Tensor:
+        """``rows`` with their coordinates changed by this much, and the rest as it was."""
+        return rows + change @ self.outlet
