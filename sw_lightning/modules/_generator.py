@@ -15,7 +15,7 @@ from sw_lightning.modules._optimizers import LRSchedulerCallable, OptimizerCalla
 from sw_lightning.slicers import Slicer
 from sw_lightning.stages import Batch
 
-_VALIDATION_SAMPLES, _FITTED_SAMPLES = 2000, 20_000
+_VALIDATION_SAMPLES, _FITTED_SAMPLES = 2000, 10_000
 
 
 class SWGenerator(NetworkModule):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ from torch import nn
 
 from sw_lightning._checks import choose
 from sw_lightning.modules._frames import Frame, GeneratorFrame, PotentialFrame, TranslatorFrame
-from sw_lightning.modules._kept import Stopping
+from sw_lightning.modules._kept import Stopping, discrepancy
 from sw_lightning.modules._networks import (
     Potential,
     paper_generator,
@@ -19,8 +20,19 @@ from sw_lightning.modules._networks import (
 )
 from sw_lightning.modules._penalties import Displacement, Penalty, SemiDual
 from sw_lightning.modules._plain_frames import BareGenerator, BareTranslator, PlainGenerator, PlainTranslator
+from sw_lightning.modules._subspace_frame import SubspaceFrame, whole_width
 from sw_lightning.slicers import Slicer
-from sw_lightning.stages import Stage
+from sw_lightning.stages import (
+    BestOf,
+    ColumnStage,
+    GaussianStage,
+    MixtureStage,
+    NormalScoresStage,
+    ShiftStage,
+    SlicedStage,
+    SpreadStage,
+    Stage,
+)
 
 FrameMaker = Callable[[int, int], Frame]
 
@@ -58,7 +70,7 @@ class Method:
         adam: Train with Adam. None is SGD at the automatic rate.
         batch_size: The global batch that the estimators and the commands use.
         steps: The most updates that they make.
-        validates: Whether rows are set aside for ``stopping``, even if the user gives no ``patience``.
+        validation: The share of the training rows that is set aside. With 0 it is a tenth if there is a ``patience``.
         stopping: How validation rows choose the weights.
         with_features: Other values for any of these fields, for a slicer that has features.
     """
@@ -78,7 +90,7 @@ class Method:
     adam: Adam | None = None
     batch_size: int
     steps: int
-    validates: bool = True
+    validation: float = 0.1
     stopping: Stopping = field(default_factory=Stopping)
     with_features: Mapping[str, Any] = field(default_factory=dict)
 
@@ -91,6 +103,10 @@ def _own_width(dim: int) -> int:
     return min(max(dim, 8), 512)
 
 
+def _one_more(dim: int) -> int:
+    return min(dim, 1024) + 1
+
+
 # Learned features and potentials improve a map in ways that the validation's linear slices do not see.
 _UNSEEN_GAINS = Stopping(tolerance=0.2, least_gain=0.0)
 _PAPER = Method(
@@ -101,7 +117,7 @@ _PAPER = Method(
     hidden=(1024, 1024),
     batch_size=2048,
     steps=10_000,
-    validates=False,
+    validation=0.0,
     with_features={"stopping": _UNSEEN_GAINS},
 )
 _PAPER_GENERATOR = replace(
@@ -143,16 +159,54 @@ _OPTIMAL = replace(
 )
 
 
+def _start() -> Stage:
+    return BestOf([GaussianStage, ShiftStage, None, NormalScoresStage])
+
+
+def _mixture() -> Stage:
+    return BestOf([MixtureStage, partial(NormalScoresStage, MixtureStage, of_source=False)])
+
+
+def _finish() -> Stage:
+    return BestOf([partial(SpreadStage, ColumnStage), partial(BestOf, [None, SpreadStage], 0.02), None], margin=0.25)
+
+
+_CHAIN = Method(
+    name="chain",
+    before=(_start,),
+    frame=SubspaceFrame,
+    frame_for_own_network=whole_width,
+    network=smooth_network,
+    hidden=(128, 128),
+    after=(SlicedStage, _finish),
+    penalty=Displacement(0.03, 0.01),
+    num_slices=256,
+    momentum=0.9,
+    batch_size=512,
+    steps=1500,
+    validation=0.2,
+    stopping=Stopping(discrepancy, "val_discrepancy", tolerance=0.03, patience=3, least_progress=0.02, averaging=0.98),
+    with_features={
+        "network": unnormalised_network,
+        "adam": Adam(2e-3, (0.5, 0.99)),
+        "stopping": Stopping(discrepancy, "val_discrepancy", tolerance=0.03, patience=15, averaging=0.99),
+        "batch_size": 256,
+        "steps": 7000,
+    },
+)
+
+
 def _by_name(*methods: Method) -> Mapping[str, Method]:
     return MappingProxyType({method.name: method for method in methods})
 
 
 TRANSLATOR_PRESETS = _by_name(
-    _STANDARD, _OPTIMAL, replace(_PAPER, name="small", hidden=(256, 256), batch_size=256, steps=1000), _PAPER
+    _CHAIN, _STANDARD, _OPTIMAL, replace(_PAPER, name="small", hidden=(256, 256), batch_size=256, steps=1000), _PAPER
 )
 """The translator's methods, by name. The first is the one that "auto" stands for."""
 
 GENERATOR_PRESETS = _by_name(
+    replace(_CHAIN, before=(_mixture,), noise_dim=_one_more),
     replace(
         _STANDARD,
         frame=GeneratorFrame,

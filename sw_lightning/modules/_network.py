@@ -14,9 +14,9 @@ from torch.optim import Optimizer
 from sw_lightning import _distributed as group
 from sw_lightning._checks import Array, as_tensor, check_count
 from sw_lightning._migration import migrate_network_weights
-from sw_lightning._modes import in_eval_mode, same_randomness
+from sw_lightning._modes import in_eval_mode
 from sw_lightning._numerics import full_precision, tame_padding
-from sw_lightning._random import derived_seed
+from sw_lightning._random import seeded
 from sw_lightning.files import Schema
 from sw_lightning.loss import LossRecord
 from sw_lightning.modules._base import CloudPair, SWModule
@@ -29,7 +29,7 @@ from sw_lightning.rates import ConstantRate, RateRule
 from sw_lightning.slicers import Slicer
 from sw_lightning.stages import Batch, Chain, Examples
 
-_CALIBRATION_ROWS, _ENDLESS_STEPS = 2048, 2000
+_CALIBRATION_ROWS, _MOST_FITTED_ROWS, _ENDLESS_STEPS = 2048, 50_000, 2000
 _VALIDATION_SHARE, _VALIDATION_GAP, _VALIDATION_ROWS = 0.1, 100, 2000
 
 
@@ -68,7 +68,7 @@ class NetworkModule(SWModule):
         self.network = (
             method.network([self.frame.widths[0], *hidden, self.frame.widths[1]]) if network is None else network
         )
-        self.kept = KeptWeights(self.network) if method.validates or patience is not None else None
+        self.kept = KeptWeights(self.network, method.stopping) if method.validation or patience is not None else None
         if self.frame.checks_width:
             self.loss.slicer.prepare(self.frame.widths[1])
         self.register_load_state_dict_pre_hook(migrate_network_weights)
@@ -84,7 +84,7 @@ class NetworkModule(SWModule):
     @property
     def validation_share(self) -> float:
         """The share of its training rows that this module asks a ``CloudsDataModule`` to set aside."""
-        return 0.0 if self.kept is None else _VALIDATION_SHARE
+        return 0.0 if self.kept is None else self.method.validation or _VALIDATION_SHARE
 
     @property
     def kept_step(self) -> int | None:
@@ -98,7 +98,10 @@ class NetworkModule(SWModule):
 
     def chain(self) -> Chain:
         """The whole map as plain stages, with the weights that this mode uses. It shares them with the module."""
-        return Chain([*self.before, FramedNetwork(self.frame, self._network_in_use()), *self.after], fitted=True)
+        return Chain([*self.before, self._framed_network(), *self.after], fitted=True)
+
+    def _framed_network(self) -> FramedNetwork:
+        return FramedNetwork(self.frame, self._network_in_use())
 
     def _network_in_use(self) -> nn.Module:
         live = self.training or self._session.is_measuring
@@ -169,17 +172,22 @@ class NetworkModule(SWModule):
         session.examples = examples = self._examples(batch)
         self.schema = examples.schema or self.schema
         self.after.forget()
+        names = list(self._progress.seconds)
+        for name in names[names.index(FramedNetwork.name) + 1 :] if FramedNetwork.name in names else []:
+            del self._progress.seconds[name]
         if not self.frame.fitted:
             self._start(examples)
         session.validation = examples.validation if self.kept is not None else None
         if session.validation is not None:
             rows = self._checked(session.validation.sample(_VALIDATION_ROWS, "validation"))
             session.validation = self.before.advance(self._with_inputs(rows.each(self._here), "validation"))
+            session.measure = self.method.stopping.measure(self.frame, examples.training)
         elif self._patience is not None:
             raise ValueError("patience needs validation rows; give fit a validation loader, or more rows")
         session.timed_at = time.perf_counter()
         if self.global_step == 0 and self.kept is not None:
             self.kept.forget()
+            self.kept.restart_mean(self.network)
             self._validate(0)
 
     def _here(self, rows: Tensor) -> Tensor:
@@ -211,37 +219,57 @@ class NetworkModule(SWModule):
             raise ValueError("the training rows hold NaN or infinite values; remove or fill them")
         whole = examples.whole
         if self.method.before:
-            training, validation, whole = (self._for_stages(rows, name) for name, rows in _parts(examples))
-            self._fit_chain(self.before, training, validation)
-            whole = self._outputs(self.before, whole)
+            self._fit_chain(self.before, examples)
+            whole = self._left_by(self.before, whole, "whole")
         started = time.perf_counter()
         self.frame.fit(whole)
-        self._progress.seconds |= dict.fromkeys(filter(None, [self.frame.start_name]), time.perf_counter() - started)
-        for buffer in self.frame.buffers() if group.world_size() > 1 and self._trainer is not None else []:
+        self._count_seconds({self.frame.start_name: time.perf_counter() - started} if self.frame.start_name else {})
+        for buffer in self.frame.buffers() if self._has_ranks() else []:
             torch.distributed.broadcast(buffer, 0)  # eigenvectors may differ between machines
 
-    def _for_stages(self, rows: Batch | None, purpose: str) -> Any:
-        return rows and self._with_inputs(rows, purpose).each(lambda part: part.detach().cpu().float())
+    def _finish(self, examples: Examples) -> None:
+        """Fit the later stages. The validation rows have then done their work, so every stage may learn from them."""
+        self.after.forget()
+        self._fit_chain(self.after, examples)
+        self._fit_chain(self.before, examples, again=True)
+        self._fit_chain(self.after, examples, again=True)
 
-    def _outputs(self, chain: Chain, rows: Batch | None) -> Any:
-        """What ``chain`` leaves of rows on the CPU."""
-        if rows is None:
-            return None
+    def _left_by(self, chain: Chain, rows: Batch, purpose: str) -> Batch:
+        """What ``chain`` leaves of rows, as float32 on the CPU."""
+        rows = self._with_inputs(rows.sample(_MOST_FITTED_ROWS), purpose)
         with in_eval_mode(self):
             return chain.advance(rows.each(lambda part: part.to(self.frame.unit))).each(lambda part: part.cpu().float())
 
-    def _fit_chain(self, chain: Chain, training: Batch, validation: Batch | None) -> None:
+    def _fit_chain(self, chain: Chain, examples: Examples, again: bool = False) -> None:
         """The first rank fits it, so that all have the very same stages."""
         shared: list[Any] = [None]
-        if group.rank() == 0 or self._trainer is None:
-            with torch.no_grad(), same_randomness(self.device), full_precision(torch.device("cpu")):
-                torch.default_generator.manual_seed(derived_seed(self.seed, "stages"))
-                shared = [(chain.fit(training, validation), chain.state_dict())]
-        if group.world_size() > 1 and self._trainer is not None:
+        if not (self._has_ranks() and group.rank()):
+            with in_eval_mode(self), seeded(self.seed, "stages"), full_precision(torch.device("cpu")):
+                earlier = (
+                    Chain() if chain is self.before else Chain([*self.before, self._framed_network()], fitted=True)
+                )
+                if again:
+                    seconds = chain.refit(self._left_by(earlier, examples.whole, "whole"))
+                else:
+                    training, validation = examples.training, examples.validation
+                    training, validation = (training, validation) if validation else training.split()
+                    seconds = chain.fit(
+                        self._left_by(earlier, training, "training"),
+                        validation and self._left_by(earlier, validation, "validation"),
+                    )
+            shared = [(seconds, chain.state_dict())]
+        if self._has_ranks():
             torch.distributed.broadcast_object_list(shared, 0)
             chain.load_state_dict(shared[0][1])
-        self._progress.seconds |= shared[0][0]
+        self._count_seconds(shared[0][0])
         chain.to(self.frame.unit)
+
+    def _has_ranks(self) -> bool:
+        return group.world_size() > 1 and self._trainer is not None
+
+    def _count_seconds(self, seconds: Mapping[str, float]) -> None:
+        for name, taken in seconds.items():
+            self._progress.seconds[name] = self._progress.seconds.get(name, 0.0) + taken
 
     def _weights(self) -> dict[str, Tensor]:
         fitted = ("before.", "frame.", "kept.", "after.")
@@ -250,37 +278,38 @@ class NetworkModule(SWModule):
     def _validate(self, step: int) -> None:
         """Keep the present weights if their score on the validation rows is the best so far, or within noise of it."""
         rows, stopping = self._session.validation, self.method.stopping
-        if rows is None or self.kept is None:
+        if rows is None or self.kept is None or self._session.measure is None:
             return
         with self._measuring(), full_precision(self.device):
-            score = stopping.measure(self.frame, rows._replace(source=self.frame(rows.source, self.network)))
+            score = self._session.measure(
+                rows._replace(source=self.frame(rows.source, self.kept.candidate(self.network)))
+            )
         score = group.agreed(score, self.device)
-        self.kept.offer(self.network, step, score, stopping)
+        self.kept.offer(self.kept.candidate(self.network), step, score, stopping)
         self._log_now(stopping.logged_as, torch.tensor(score), step)
         self.trainer.should_stop |= self.kept.stalled >= (self._patience or math.inf)
 
     def _after_update(self, step: int, last: bool) -> None:
+        back_offs = self.back_offs
         super()._after_update(step, last)
+        if self.kept is not None and self.back_offs > back_offs:
+            self.kept.restart_mean(self.network)
+        elif self.kept is not None:
+            self.kept.follow(self.network, step)
         if last or step % _VALIDATION_GAP == 0:
             self._validate(step)
         if self.trainer.should_stop and not last:
             super()._after_update(step, last := True)
-        seconds, session, now = self._progress.seconds, self._session, time.perf_counter()
-        seconds[FramedNetwork.name], session.timed_at = (
-            seconds.get(FramedNetwork.name, 0.0) + now - session.timed_at,
-            now,
-        )
-        self._progress.converged = last
-        if last and self.method.after and session.examples is not None:
-            self.after.forget()
-            with in_eval_mode(self):
-                so_far = self.chain()
-            rows = [self._outputs(so_far, self._for_stages(rows, name)) for name, rows in _parts(session.examples)[:2]]
-            self._fit_chain(self.after, *rows)
+        session, now = self._session, time.perf_counter()
+        self._count_seconds({FramedNetwork.name: now - session.timed_at})
+        self._progress.finished_within = self.trainer.max_steps if last else None
+        if last and (self.method.before or self.method.after) and session.examples is not None:
+            self._finish(session.examples)
+        session.timed_at = time.perf_counter()
 
     def on_train_end(self) -> None:
         super().on_train_end()
-        self._session.examples = self._session.validation = None
+        self._session.examples = self._session.validation = self._session.measure = None
 
     def _curvature_is_due(self) -> bool:
         return self.frame.sharpens and super()._curvature_is_due()

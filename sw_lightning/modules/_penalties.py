@@ -28,7 +28,7 @@ class Displacement:
 
     def __call__(self, frame: Frame, network: nn.Module, rows: Batch, moved: Tensor, progress: float) -> Tensor:
         weight = self.first * (self.last / self.first) ** progress
-        return weight * _mean((moved - rows.source).square(), rows.source_weights)
+        return weight * _mean(frame.squared_moves(moved - rows.source), rows.source_weights)
 
 
 @dataclass(frozen=True)

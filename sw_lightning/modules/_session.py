@@ -1,6 +1,7 @@
 """The passing state of a module in training."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from torch.optim import Optimizer
@@ -27,6 +28,7 @@ class Session:
     timed_at: float = 0.0
     examples: Examples | None = None
     validation: Batch | None = None
+    measure: Callable[[Batch], float] | None = None
     watches: dict[str, ShuffleWatch] = field(
         default_factory=lambda: {name: ShuffleWatch(name) for name in ("source", "target")}
     )

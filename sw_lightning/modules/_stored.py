@@ -23,6 +23,7 @@ class Progress:
     measured_at: int = -1
     converged: bool = False
     stuck: bool = False
+    finished_within: int | None = None
     seconds: dict[str, float] = field(default_factory=dict)
 
 

@@ -30,7 +30,7 @@ WITHOUT = {
     "Adam": {"adam": None},
     "learned features": {"slicer": "sw", "with_features": {}, **STANDARD.with_features},
     "wide noise": {"noise_dim": PAPER.noise_dim},
-    "validation": {"validates": False},
+    "validation": {"validation": 0.0},
     "settings for features": {"with_features": {}},
 }
 PARTS = [
@@ -95,7 +95,9 @@ def test_the_semi_dual_alone_moves_the_map_towards_the_optimal_one():
 )
 def test_a_slightly_worse_score_wins_only_where_gains_may_be_unseen(preset, slicer, kept):
     module, scores = ResidualTranslator(3, [4], preset=preset, slicer=slicer), iter([1.0, 1.1])
-    module.method = replace(module.method, stopping=replace(module.method.stopping, measure=lambda *_: next(scores)))
+    module.method = replace(
+        module.method, stopping=replace(module.method.stopping, measure=lambda *_: lambda rows: next(scores))
+    )
     trainer(max_steps=1).fit(module, CloudsDataModule(X, Y))
     assert (
         module.kept_step == kept
