@@ -50,6 +50,7 @@ class FFHQLatentsDataModule(CloudsDataModule):
         mirror: A URL under which the three files lie, in place of their authors' Google Drive.
         source: The user's own array or file, in place of the folder. See ``CloudsDataModule``, for the rest too.
         target: Likewise.
+        demo: Which synthetic latents: nearly "gaussian" ones, or ones in "clusters" that no linear map can match.
     """
 
     def __init__(
@@ -67,6 +68,7 @@ class FFHQLatentsDataModule(CloudsDataModule):
         seed: int = 0,
         validation: float | None = None,
         choice: ColumnChoice | None = None,
+        demo: str = "gaussian",
     ) -> None:
         super().__init__(
             source,
@@ -79,6 +81,7 @@ class FFHQLatentsDataModule(CloudsDataModule):
             choice=choice,
         )
         self.task = choose("task", task, _TASKS)
+        self._demo = choose("demo", demo, ("gaussian", "clusters"))
         self._download, self._mirror = download, mirror
         self._own = source is not None or target is not None
         self._folder = cache_folder() / "ffhq" if data_dir is None else Path(data_dir).expanduser()
@@ -102,7 +105,7 @@ class FFHQLatentsDataModule(CloudsDataModule):
         labels: dict[str, np.ndarray] = {}
         if self.is_demo:
             rank_zero_info(f"No data was given or downloaded: using {DEMO_NAME}.")
-            latents, labels = demo_latents()
+            latents, labels = demo_latents(clustered=self._demo == "clusters")
         elif not self._folder.is_dir():
             raise FileNotFoundError(f"the data folder {self._folder} does not exist; check the path, or download to it")
         else:

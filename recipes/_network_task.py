@@ -30,7 +30,8 @@ def add_network_flags(parser: ArgumentParser) -> None:
         "--preset",
         choices=["auto", *TRANSLATOR_PRESETS],
         default="auto",
-        help="standard, the default, corrects a closed form; optimal moves rows least; "
+        help="chain, the default, keeps the stages that help; standard adds a network to the Gaussian map; "
+        "optimal moves rows least; "
         "small and paper are the paper's method",
     )
     parser.add_argument("--batch-size", type=int | None, help="the global batch, over all devices")
@@ -40,6 +41,12 @@ def add_network_flags(parser: ArgumentParser) -> None:
 def add_report_flags(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--patience", type=int | None, help="stop after this many validations, 100 steps apart, with no gain"
+    )
+    parser.add_argument(
+        "--demo",
+        choices=["clusters", "gaussian"],
+        default="clusters",
+        help="the synthetic latents that stand in for data",
     )
     parser.add_argument("--eval-every", type=int | None, help="steps between evaluations and checkpoints")
     parser.add_argument("--decoder", type=str | None, help="module:function from latents to images, or a decoder.npz")
@@ -59,7 +66,14 @@ def network_data(options: Options, task: str, **given: Any) -> CloudsDataModule:
     settings = {"held_out": options.held_out, "choice": column_choice(options)}
     data = CloudsDataModule(**clouds, **settings)
     if all(cloud is None for cloud in clouds.values()):
-        data = FFHQLatentsDataModule(options.data, task, download=options.download, mirror=options.mirror, **settings)
+        data = FFHQLatentsDataModule(
+            options.data,
+            task,
+            download=options.download,
+            mirror=options.mirror,
+            demo=options.get("demo", "gaussian"),
+            **settings,
+        )
     elif (options.data and not given) or options.download:
         raise ValueError("give either --data (or --download), or your own --source and --target, not both")
     elif clouds["target"] is None or (clouds["source"] is None and task != "generate"):

@@ -6,7 +6,7 @@ from typing import Any
 
 from jsonargparse import ArgumentParser
 
-from sw_lightning._migration import SETTINGS_OF_FORMAT_1
+from sw_lightning._migration import earlier_settings
 from sw_lightning._runs._files import Config, read_config
 from sw_lightning._runs._options import Options
 
@@ -29,7 +29,7 @@ def parse(parser: ArgumentParser, arguments: Sequence[str]) -> Options:
 
 def _defaults_for(parser: ArgumentParser, config: Config) -> Options:
     defaults = parser.get_defaults()
-    for name, value in SETTINGS_OF_FORMAT_1.get(config.recipe, {}).items() if config.format == 1 else ():
+    for name, value in earlier_settings(config.recipe, config.format).items():
         if name in defaults:
             defaults[name] = value
     return defaults

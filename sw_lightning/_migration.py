@@ -9,8 +9,11 @@ from torch import Tensor, nn
 FORMAT = 3
 CHECKPOINT_KEY = "sw_lightning"
 
-SETTINGS_OF_FORMAT_1 = {"flow": {"raw_units": True}, "sweep": {"raw_units": True}}
-"""By recipe, the values of later flags that give a format-1 config the meaning that it had."""
+
+def earlier_settings(recipe: str, version: int) -> dict[str, object]:
+    """The values of later flags that give a config of this format the meaning that it had."""
+    first = {"raw_units": True} if version < 2 and recipe in ("flow", "sweep") else {}
+    return first | ({"demo": "gaussian"} if version < 3 else {})
 
 
 def check_format(what: str, version: int) -> None:
