@@ -1,6 +1,8 @@
 """The recipes' translators and generators beside closed forms, with the defaults. Medians over the seeds.
 
-C2ST is in per cent, on held-out rows. UVP is 100 E|T(x) - T*(x)|^2 / Var(target), for the known optimal map T*.
+C2ST is in per cent, on held-out rows, as "components / columns". Displacement is the mean of |T(x) - x|^2, over the
+Gaussian map's. SlicedMap is the chain without the network. The known maps are scored by
+UVP, which is 100 E|T(x) - T*(x)|^2 / Var(target), for the known optimal map T*.
 """
 
 import contextlib
@@ -10,6 +12,7 @@ import statistics
 import sys
 import tempfile
 from functools import cache
+from importlib import import_module
 from itertools import product
 from pathlib import Path
 
@@ -18,9 +21,12 @@ import torch
 from _common import in_parallel, parser, print_table
 from PIL import Image
 from torch import Tensor
+from torch.nn.functional import interpolate
 
 from sw_lightning import GaussianMap, ResidualTranslator, load
+from sw_lightning._atomic import replacing
 from sw_lightning._figures import labelled_grid
+from sw_lightning._paths import cache_folder
 from sw_lightning.datamodules import open_labelled
 from sw_lightning.encoders import PCAEncoder
 from sw_lightning.metrics import baselines
@@ -32,8 +38,9 @@ TASKS = {
     "cells": "Cells, day 2 to 4",
     "clothes": "Clothes",
     "clothes-learned": "Clothes, --slicer learned",
+    "resnet": "ResNet-18 features, vehicles to animals",
+    "lognormal": "Log-normal columns",
     "generate": "Generating clothes",
-    "generate-sw": "Generating clothes, --slicer sw",
     **{f"known-{dim}": f"Known map, d = {dim}" for dim in (2, 16, 64)},
 }
 # A classifier grows stronger with its rows, and a seventh of these sets would flatter every method.
@@ -47,6 +54,21 @@ def clothes(folder: Path) -> tuple[Tensor, Tensor, PCAEncoder]:
     images, labels = open_labelled(folder / "fashion_mnist").train
     encoder = PCAEncoder.fit(images, 64)
     return encoder.encode(images), torch.from_numpy(np.isin(labels, [0, 1, 5, 7, 8])), encoder
+
+
+def resnet_features(folder: Path) -> tuple[Tensor, Tensor]:
+    """The pooled outputs for CIFAR at 64 pixels, and which rows are vehicles. They need timm, and are cached."""
+    data, kept = np.load(folder / "cifar10/train_10k.npz"), cache_folder() / "cifar-resnet18.pt"
+    if not kept.exists():
+        model = import_module("timm").create_model("resnet18.a1_in1k", pretrained=True, num_classes=0).eval()
+        mean, std = (torch.tensor(model.pretrained_cfg[name])[:, None, None] for name in ("mean", "std"))
+        with torch.no_grad(), replacing(kept) as partial:
+            parts = torch.from_numpy(data["images"]).permute(0, 3, 1, 2).split(250)
+            torch.save(
+                torch.cat([model((interpolate(part / 255, 64, mode="bilinear") - mean) / std) for part in parts]),
+                partial,
+            )
+    return torch.load(kept), torch.from_numpy(np.isin(data["labels"], [0, 1, 8, 9]))
 
 
 def known_pairs(folder: Path, dim: int, count: int, seed: int) -> tuple[Tensor, Tensor]:
@@ -101,6 +123,12 @@ def run(folder: Path, picture: Path | None, extra: tuple[str, ...], task: str, s
                 "--held-out",
                 HELD_OUT,
             ]
+        elif kind == "resnet":
+            rows, is_source = resnet_features(folder)
+            flags = [*files(source=rows[is_source], target=rows[~is_source]), "--held-out", HELD_OUT]
+        elif kind == "lognormal":
+            source, target = torch.from_numpy(np.random.default_rng(0).lognormal([[[0]], [[1]]], 2, (2, 5000, 6)))
+            flags = [*files(source=source, target=target), "--held-out", HELD_OUT]
         else:
             rows, is_source, encoder = clothes(folder)
             flags = files(target=rows) if kind == "generate" else files(source=rows[is_source], target=rows[~is_source])
@@ -109,8 +137,20 @@ def run(folder: Path, picture: Path | None, extra: tuple[str, ...], task: str, s
         with contextlib.redirect_stderr(io.StringIO()):
             (ffhq_generate if kind == "generate" else ffhq_translate).main(list(map(str, flags)))
         summary = json.loads((out / "run/summary.json").read_text())
-        found = {name: 100 * one["c2st"] for name, one in {"model": summary, **summary["baselines"]}.items()}
-        found |= {"seconds": summary["seconds"], "kept_step": summary["kept_step"] or 0}
+        lines = {"model": summary, "untranslated": summary["untranslated"], **summary["baselines"]}
+        found = {
+            name + suffix: 100 * one[measure]
+            for name, one in lines.items()
+            for suffix, measure in (("", "c2st_components"), (" columns", "c2st_columns"))
+            if one is not None
+        }
+        if summary["untranslated"]:
+            found["moved"] = summary["squared_displacement"] / lines["gaussian_map"]["squared_displacement"]
+        found |= {"seconds": summary["seconds"], "steps": summary["steps"], "kept_step": summary["kept_step"] or 0}
+        for stage in summary["stages"]:
+            found[f"stage {stage['name']} seconds"] = stage["seconds"]
+            if stage["quality"]:
+                found[f"stage {stage['name']}"] = 100 * stage["quality"]["c2st_components"]
         if kind == "known":
             inputs, optimal = known_pairs(folder, int(variant), 10_000, 3)
             model = load(out / "run")
@@ -154,27 +194,38 @@ def main() -> None:
     def column(task: str, name: str) -> list[float]:
         return [results[*shared, task, seed][name] for seed in options.seeds if name in results[*shared, task, seed]]
 
-    names = ("mean_shift", "gaussian_map", "gaussian_mixture", "model", "real_rows", "seconds")
+    def median(task: str, name: str) -> str:
+        both = [f"{statistics.median(found):.1f}" for one in (name, f"{name} columns") if (found := column(task, one))]
+        return " / ".join(both)
+
+    lines = {"untranslated": "Untranslated", "mean_shift": "Mean shift", "gaussian_map": "Gaussian map"}
+    lines |= {"gaussian_mixture": "Mixture", "sliced_map": "SlicedMap", "model": "Ours", "real_rows": "Real rows"}
     print_table(
-        [
-            "Task",
-            "Measure",
-            "Mean shift",
-            "Gaussian map",
-            "Gaussian mixture",
-            "Ours",
-            "Real rows",
-            "Seconds",
-            "Ours, each seed",
-        ],
+        ["Task", *lines.values(), "Ours, each seed", "Displacement", "Seconds"],
         (
             [
                 TASKS[task],
-                "UVP" if task.startswith("known") else "C2ST",
-                *(statistics.median(found) if (found := column(task, name)) else "" for name in names),
+                *(median(task, name) for name in lines),
                 ", ".join(f"{value:.1f}" for value in column(task, "model")),
+                statistics.median(column(task, "moved")) if column(task, "moved") else "",
+                median(task, "seconds"),
             ]
             for task in options.tasks
+        ),
+    )
+    print_table(
+        ["Task", "Stage", "Seeds that kept it", "C2ST on components after it", "Seconds"],
+        (
+            [
+                TASKS[task],
+                stage.removeprefix("stage "),
+                len(column(task, stage)),
+                median(task, stage),
+                median(task, name),
+            ]
+            for task in options.tasks
+            for name in dict.fromkeys(name for seed in options.seeds for name in results[*shared, task, seed])
+            if name.startswith("stage ") and (stage := name.removesuffix(" seconds")) != name
         ),
     )
     for task in options.tasks:

@@ -23,6 +23,7 @@ from tqdm.auto import tqdm
 
 from sw_lightning._atomic import replacing
 from sw_lightning._checks import check_count
+from sw_lightning._migration import CHECKPOINT_KEY
 from sw_lightning._runs import _cluster as cluster
 from sw_lightning._runs._files import CHECKPOINT
 from sw_lightning._runs._logging import logger_maker
@@ -159,7 +160,8 @@ def train(
     make_logger = logger_maker(run.logger)
     resuming = run.resumed and (run.folder / CHECKPOINT).exists()
     if resuming:
-        say(f"Resuming from step {_saved_step(run.folder / CHECKPOINT, options.steps)}.")
+        step, has_finished = _saved_step(run.folder / CHECKPOINT, options.steps)
+        say(f"Resuming from step {step}.")
     elif run.resumed:
         say("The run stopped before its first checkpoint, so it starts again.")
     run.begin()
@@ -173,6 +175,8 @@ def train(
         enable_checkpointing=True,
         log_every_n_steps=min(_LOG_EVERY, epoch),
     )
+    if resuming and has_finished:  # validation ended it, and the run was then killed while it wrote its results
+        trainer.fit_loop.epoch_loop.max_steps = step
     fit(trainer, module, data, run.folder / CHECKPOINT if resuming else None)
     return trainer
 
@@ -188,14 +192,15 @@ def rate_results(module: SWModule, trainer: Trainer) -> dict[str, Any]:
     }
 
 
-def _saved_step(checkpoint: Path, steps: int) -> int:
+def _saved_step(checkpoint: Path, steps: int) -> tuple[int, bool]:
     try:
-        step = torch.load(checkpoint, map_location="cpu", weights_only=True, mmap=True)["global_step"]
+        saved = torch.load(checkpoint, map_location="cpu", weights_only=True, mmap=True)
+        step, progress = saved["global_step"], saved[CHECKPOINT_KEY]["progress"]
     except (RuntimeError, OSError, KeyError) as error:
         raise ValueError(f"{checkpoint} is damaged; restore it, or start again with --overwrite") from error
     if step > steps:
         raise ValueError(f"the run is already at step {step}, past --steps {steps}; give more steps")
-    return step
+    return step, progress.get("finished_within") == steps
 
 
 class _AtomicCheckpoints(TorchCheckpointIO):

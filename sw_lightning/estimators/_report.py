@@ -21,10 +21,36 @@ _NAMES = {
     "mean_shift": "mean shift",
     "gaussian_map": "Gaussian map",
     "gaussian_mixture": "Gaussian mixture",
+    "sliced_map": "sliced map",
     "model": "this model",
     "real_rows": "real rows",
 }
 _MEASURES = {"c2st": "C2ST", "w2": "W2", "sw2": "SW2", "worst_column": "worst column"}
+
+
+class Figures(NamedTuple):
+    """One line of a report: a ``Quality``, whose ``c2st`` is that of the better of two classifiers, and so the worse.
+
+    Attributes:
+        c2st_components: The accuracy of the classifier that sees principal components.
+        c2st_columns: That of the one that sees the plain columns.
+        squared_displacement: The mean of ``|T(x) - x|^2``.
+    """
+
+    w2: float
+    sw2: float
+    c2st: float | None
+    c2st_low: float | None
+    c2st_high: float | None
+    worst_column: float
+    displacement: float | None
+    c2st_components: float | None
+    c2st_columns: float | None
+    squared_displacement: float | None
+
+    def worse_than(self, other: "Figures") -> list[str]:
+        """As for ``Quality``."""
+        return Quality(*self[:7]).worse_than(Quality(*other[:7]))
 
 
 class StageResult(NamedTuple):
@@ -38,7 +64,7 @@ class StageResult(NamedTuple):
 
     name: str
     seconds: float
-    quality: Quality | None
+    quality: Figures | None
 
 
 @dataclass(frozen=True, repr=False)
@@ -46,23 +72,25 @@ class Report:
     """How good a fit is on held-out rows. It prints as the command's last lines, and is a table in a notebook.
 
     Attributes:
-        qualities: A ``Quality`` for the "model", for the untranslated "start", for each baseline and for "real_rows".
+        qualities: ``Figures`` for the "model", for the untranslated "start", for each baseline and for "real_rows".
         stages: A ``StageResult`` for each stage, in order.
         worst_column_name: The column that is furthest from the target's.
         kept_step: The step whose weights validation chose.
+        notes: What else the user should know, such as values that lie far from the others.
         points: Some rows of each cloud in the principal plane, by name, for ``plot``.
     """
 
-    qualities: Mapping[str, Quality]
+    qualities: Mapping[str, Figures]
     stages: Sequence[StageResult] = ()
     worst_column_name: str = ""
     kept_step: int | None = None
+    notes: Sequence[str] = ()
     points: Mapping[str, np.ndarray] = field(default_factory=dict, compare=False)
 
     @property
     def worse_than(self) -> dict[str, list[str]]:
         """The measures in which the model is behind, by the baseline that is ahead."""
-        rivals = {name: one for name, one in self._in_order().items() if name not in ("model", "start", "real_rows")}
+        rivals = {name: one for name, one in self._in_order().items() if name not in ("model", "real_rows")}
         return {name: behind for name, one in rivals.items() if (behind := self.qualities["model"].worse_than(one))}
 
     @property
@@ -72,32 +100,64 @@ class Report:
         if model.c2st is None:
             lines.append("A classifier's accuracy needs 30 held-out rows of each cloud; --held-out keeps more.")
         if self.kept_step == 0:
-            lines.append(
-                "Training did not improve on the closed-form start for the validation rows, so the model is that start."
-            )
+            lines.append("The network did not improve on its start for the validation rows, so it is left out.")
         for name, measures in self.worse_than.items():
             close = measures == ["c2st"] and (model.c2st_low or 0) <= (self.qualities[name].c2st or 0)
             *others, last = (_MEASURES[measure] for measure in measures)
+            rival = _NAMES[name] + " rows" * (name == "start")
             listed = f"{', '.join(others)} and {last}" if others else last
-            lines.append(
-                f"This model is worse than the {_NAMES[name]} in {listed}{', though within its interval' * close}."
-            )
-        return "\n".join(lines) or "No baseline is ahead of this model."
+            lines.append(f"This model is worse than the {rival} in {listed}{', though within its interval' * close}.")
+        return "\n".join([*self.notes, *lines, *["No baseline is ahead of this model."] * (not self.worse_than)])
 
-    def _in_order(self) -> dict[str, Quality]:
+    def _in_order(self) -> dict[str, Figures]:
         return {name: self.qualities[name] for name in _NAMES if name in self.qualities}
 
     def _tables(self) -> list[list[list[str]]]:
-        main = [["On held-out rows", "C2ST, 50% is best", "W2", "SW2", "worst column", "displacement"]]
+        main = [
+            [
+                "On held-out rows",
+                "C2ST, 50% is best",
+                "components",
+                "columns",
+                "W2",
+                "SW2",
+                "worst column",
+                "displacement",
+            ]
+        ]
         for name, one in self._in_order().items():
             accuracy = "not measurable" if one.c2st is None else f"{one.c2st:.1%}"
             interval = "" if one.c2st_low is None else f" ({one.c2st_low:.1%} to {one.c2st_high:.1%})"
             figures = (_figure(one.w2), _figure(one.sw2), _figure(one.worst_column, ".3g"), _figure(one.displacement))
-            main.append([_NAMES[name], accuracy + interval, *figures])
-        return [main]
+            main.append(
+                [
+                    _NAMES[name],
+                    accuracy + interval,
+                    *(_figure(part, ".1%") for part in (one.c2st_components, one.c2st_columns)),
+                    *figures,
+                ]
+            )
+        stages, before = (
+            [["After the stage", "C2ST", "points gained", "displacement", "seconds"]],
+            self.qualities.get("start"),
+        )
+        for name, seconds, found in self.stages:
+            if found is None:
+                stages.append([name, "not kept", "", "", f"{seconds:.1f}"])
+                continue
+            gain = (
+                None
+                if before is None or None in (before.c2st, found.c2st)
+                else 100 * ((before.c2st or 0) - (found.c2st or 0))
+            )
+            stages.append(
+                [name, _figure(found.c2st, ".1%"), _figure(gain, "+.1f"), _figure(found.displacement), f"{seconds:.1f}"]
+            )
+            before = found
+        return [main, *[stages] * bool(self.stages)]
 
     def __str__(self) -> str:
-        return "\n".join([*map(_as_text, self._tables()), self.verdict])
+        return "\n\n".join([*map(_as_text, self._tables()), self.verdict])
 
     __repr__ = __str__
 
@@ -144,6 +204,7 @@ class Report:
             | {
                 "worst_column_name": self.worst_column_name,
                 "kept_step": self.kept_step,
+                "notes": list(self.notes),
                 "untranslated": found["start"]._asdict() if "start" in found else None,
                 "baselines": {
                     name: one._asdict() for name, one in self._in_order().items() if name not in ("model", "start")
@@ -163,7 +224,7 @@ class Report:
             return None
         lines = {"model": summary, "start": summary.get("untranslated"), **summary["baselines"]}
         if "untranslated" not in summary and "c2st_start" in summary:
-            lines["start"] = {name: summary.get(f"{name}_start") for name in Quality._fields} | {"displacement": 0.0}
+            lines["start"] = {name: summary.get(f"{name}_start") for name in Figures._fields} | {"displacement": 0.0}
         return cls(
             {name: _quality(one) for name, one in lines.items() if one},
             [
@@ -172,6 +233,7 @@ class Report:
             ],
             summary["worst_column_name"],
             summary["kept_step"],
+            summary.get("notes", []),
             points={} if points is None else dict(np.load(io.BytesIO(points))),
         )
 
@@ -182,7 +244,8 @@ class Report:
             measure + suffixes.get(name, f"_{name}"): value
             for name, one in self.qualities.items()
             for measure, value in one._asdict().items()
-            if value is not None and (name == "model" or not measure.startswith("c2st_"))
+            if value is not None
+            and (name == "model" or measure in ("c2st", "w2", "sw2", "worst_column", "displacement"))
         }
         logger.log_metrics(values, step)
         if add_text := getattr(getattr(logger, "experiment", None), "add_text", None):
@@ -190,8 +253,8 @@ class Report:
         logger.finalize("success")
 
 
-def _quality(figures: Mapping[str, Any]) -> Quality:
-    return Quality._make(figures.get(name) for name in Quality._fields)
+def _quality(figures: Mapping[str, Any]) -> Figures:
+    return Figures._make(figures.get(name) for name in Figures._fields)
 
 
 def _figure(value: float | None, form: str = ".4g") -> str:

@@ -76,13 +76,16 @@ class TrainingEstimator(StoredEstimator):
         )
         slicer = loss_arguments(own)["slicer"]
         method = method.for_slicer(make_slicer(slicer, **(own.slicer_options or {}) if isinstance(slicer, str) else {}))
-        for name in ("batch_size", "steps", "hidden"):
-            if getattr(own, name) is None:
-                setattr(own, name, getattr(method, name))
+        own.batch_size = method.batch_size if own.batch_size is None else own.batch_size
+        own.hidden = method.hidden if own.hidden is None else own.hidden
+        # Where validation rows decide, no number stands in the settings: a given one would be obeyed.
+        own.steps = method.steps if own.steps is None and method.stopping.patience is None else own.steps
+        own._most_steps = steps = method.steps if own.steps is None else own.steps
+        own._patience = method.stopping.patience if own.steps is None and own.patience is None else own.patience
         check_count("--seed", own.seed, 0)
-        check_count("--steps", own.steps)
+        check_count("--steps", steps)
         if own.eval_every is None:
-            own.eval_every = max(own.steps // 10, min(own.steps, 50))
+            own.eval_every = max(steps // 10, min(steps, 50))
         check_count("--eval-every", own.eval_every)
         ranks = own.devices * own.num_nodes
         check_count(f"--batch-size, which {ranks} device(s) share,", own.batch_size, 2 * ranks)
@@ -102,7 +105,7 @@ class TrainingEstimator(StoredEstimator):
             settings["schedule"] = True
         torch.default_generator.manual_seed(own.seed)
         return self.module_type(
-            dim, own.hidden, **{"preset": own.preset, "patience": own.patience} | settings | arguments
+            dim, own.hidden, **{"preset": own.preset, "patience": own._patience} | settings | arguments
         )
 
     def _module_arguments(self) -> dict[str, Any]:
@@ -156,7 +159,9 @@ class TrainingEstimator(StoredEstimator):
         run.at_begin("held_out.npz", lambda path: np.savez(path, **split))
         run.settle(self._as_flags())
         callbacks = [*([] if self.no_essf else [ESSFCallback()]), *callbacks]
-        return train(run, self, module, data, callbacks, data.steps_per_epoch or 1)
+        options = copy(self)
+        options.steps = self._most_steps
+        return train(run, options, module, data, callbacks, data.steps_per_epoch or 1)
 
     def _finish(
         self,

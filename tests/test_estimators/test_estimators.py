@@ -15,7 +15,7 @@ from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 from support import ROOT, command, recipe, refusal
 
-from sw_lightning import Slicer, Synthesizer, Translator, load
+from sw_lightning import Report, Slicer, Synthesizer, Translator, load
 from sw_lightning.modules import TRANSLATOR_PRESETS
 from sw_lightning.stages import Stage
 from sw_lightning.trained import export
@@ -160,3 +160,25 @@ def test_a_method_of_ones_own_trains_saves_loads_and_exports():
     assert torch.equal(torch.export.load("map.pt2").module()(far), translator.transform(far))
     with pytest.raises(ValueError, match="your own preset"):
         load("out")
+
+
+def test_validation_ends_training_unless_steps_are_given_and_a_resume_adds_none(capsys):
+    np.save("a.npy", np.random.default_rng(0).normal(size=(100, 2)))
+    flags = ("--source", "a.npy", "--target", "a.npy", "--hidden", 4, "--batch-size", 16, "--logger", "none")
+    first, moved = recipe("translate", *flags), np.load("out/translated.npy")
+    assert first["steps"] < 1000 and "Stopped at step" in capsys.readouterr().out
+    assert recipe("translate", "--resume")["steps"] == first["steps"] and np.array_equal(
+        np.load("out/translated.npy"), moved
+    )
+    assert recipe("translate", "--resume", "--steps", first["steps"] + 250)["steps"] == first["steps"] + 250
+
+
+def test_the_report_hides_nothing():
+    rng = np.random.default_rng(0)
+    source, target = (pd.DataFrame(rng.poisson(mean, (700, 3)), columns=list("abc")) for mean in (6, 6.1))
+    target.loc[5, "b"] = 10**6
+    summary = Translator(preset="standard", **QUICK).fit(source, target).summary_
+    assert summary["c2st"] == summary["c2st_columns"] > 0.7 and summary["c2st_components"] < summary["c2st"]
+    said = str(Report.read(summary))
+    assert "1,000,000 in column b" in said and "worse than the untranslated rows in C2ST" in said
+    assert "No baseline" not in said and "start" in summary["worse_than"]
