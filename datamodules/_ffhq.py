@@ -1,6 +1,6 @@
 """FFHQ latents (Karras et al., 2019, encoded by Pidhorskyi et al., 2020), split by gender or age."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -28,6 +28,7 @@ _SUBSETS: dict[str, tuple[str, Callable[[np.ndarray], np.ndarray]]] = {
     "adult": ("age", lambda age: age >= 18),
     "child": ("age", lambda age: (age >= 0) & (age < 10)),
 }
+_KINDS = ("gender", "age")
 _TASKS: dict[str, tuple[str | None, str | None]] = {
     "m2f": ("male", "female"),
     "f2m": ("female", "male"),
@@ -50,6 +51,7 @@ class FFHQLatentsDataModule(CloudsDataModule):
         mirror: A URL under which the three files lie, in place of their authors' Google Drive.
         source: The user's own array or file, in place of the folder. See ``CloudsDataModule``, for the rest too.
         target: Likewise.
+        keep: For the folder, "gender" or "age". Either may also be the ``label`` of ``choice``.
         demo: Which synthetic latents: nearly "gaussian" ones, or ones in "clusters" that no linear map can match.
     """
 
@@ -68,6 +70,7 @@ class FFHQLatentsDataModule(CloudsDataModule):
         seed: int = 0,
         validation: float | None = None,
         choice: ColumnChoice | None = None,
+        keep: Sequence[str] | None = None,
         demo: str = "gaussian",
     ) -> None:
         super().__init__(
@@ -79,6 +82,7 @@ class FFHQLatentsDataModule(CloudsDataModule):
             seed=seed,
             validation=validation,
             choice=choice,
+            keep=keep,
         )
         self.task = choose("task", task, _TASKS)
         self._demo = choose("demo", demo, ("gaussian", "clusters"))
@@ -111,6 +115,10 @@ class FFHQLatentsDataModule(CloudsDataModule):
         else:
             latents = read_points(self._folder / "latents.npy")
         source, target = _TASKS[self.task]
+        if unknown := [name for name in self.keep if name.lower() not in _KINDS]:
+            raise ValueError(f"--keep names {', '.join(unknown)}, but these latents have only gender and age")
+        for kind in {name.lower() for name in (*self.keep, *self._label)} & {*_KINDS} - {*labels}:
+            labels[kind] = self._read_labels(kind, len(latents))
         return self._subset(latents, labels, source, "source") if source else None, self._subset(
             latents, labels, target, "target"
         )
@@ -119,10 +127,13 @@ class FFHQLatentsDataModule(CloudsDataModule):
         chosen = torch.ones(len(latents), dtype=torch.bool)
         if subset is not None:
             kind, belongs = _SUBSETS[subset]
-            chosen = torch.from_numpy(belongs(labels[kind] if labels else self._read_labels(kind, len(latents))))
+            chosen = torch.from_numpy(
+                belongs(labels[kind] if kind in labels else self._read_labels(kind, len(latents)))
+            )
         held = torch.arange(len(latents)) >= len(latents) - round(self.held_out * len(latents))
         split = Split(latents[chosen & ~held], latents[chosen & held])
-        self.held_out_rows[side] = (chosen & held).nonzero()[:, 0]
+        cells = {name: _as_text(labels[name.lower()]) for name in (*self.keep, *self._label) if name.lower() in labels}
+        self._note(side, cells, chosen & ~held, chosen & held)
         if min(map(len, split)) < 2:
             raise ValueError(
                 f"{self._folder} has {len(split.train)} training and {len(split.held_out)} held-out rows of "
@@ -139,3 +150,10 @@ class FFHQLatentsDataModule(CloudsDataModule):
             if labels.dtype.kind != "U":
                 raise ValueError(f"it holds {labels.dtype} codes; save the words 'male' and 'female', or '' if unknown")
             return labels
+
+
+def _as_text(labels: np.ndarray) -> list[str]:
+    """An unknown label is a gap."""
+    if labels.dtype.kind != "U":
+        return ["" if age < 0 else str(age) for age in labels.tolist()]
+    return np.select([_SUBSETS[name][1](labels) for name in ("male", "female")], ["male", "female"], "").tolist()

@@ -11,8 +11,7 @@ from sw_lightning._checks import check_count, normalised_weights
 from sw_lightning._loaders import Repeated, flow_target_loader
 from sw_lightning._random import derived_generator
 from sw_lightning.datamodules._labelled import LabelledDataModule
-from sw_lightning.datamodules._pairs import describe
-from sw_lightning.files import ColumnChoice, Points, read_matched, read_rows
+from sw_lightning.files import ColumnChoice, Points, described, read_matched, read_rows
 
 
 class FlowDataModule(LightningDataModule):
@@ -47,7 +46,7 @@ class FlowDataModule(LightningDataModule):
         choice: ColumnChoice | None = None,
     ) -> None:
         super().__init__()
-        self.name = describe(source, target)
+        self.name = described(source, target)
         first, second = read_matched([source, target], choice)
         start, end, self.columns = first.points, second.points.flatten(1), first.columns
         self.source, self.target, self.row_shape = start.flatten(1), end, tuple(start.shape[1:])

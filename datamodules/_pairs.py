@@ -1,8 +1,10 @@
 """A source and a target cloud, each split for training and evaluation."""
 
-import os
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule
 from torch import Tensor
@@ -12,17 +14,22 @@ from sw_lightning._checks import check_count, check_share
 from sw_lightning._loaders import Repeated
 from sw_lightning._random import derived_generator
 from sw_lightning.datamodules._stream import RandomBatches
-from sw_lightning.files import ColumnChoice, Points, Schema, is_frame, read_matched
+from sw_lightning.files import (
+    Cells,
+    ColumnChoice,
+    Points,
+    Schema,
+    as_classes,
+    described,
+    encoded,
+    kept_kinds,
+    listed,
+    read_annotations,
+    read_matched,
+    required_annotations,
+)
 
 _LEAST_ROWS = 4
-
-
-def describe(*clouds: Points | None) -> str:
-    given = [cloud for cloud in clouds if cloud is not None]
-    return " to ".join(
-        str(cloud) if isinstance(cloud, str | os.PathLike) else "a DataFrame" if is_frame(cloud) else "an array"
-        for cloud in given
-    )
 
 
 class Split(NamedTuple):
@@ -45,6 +52,7 @@ class CloudsDataModule(LightningDataModule):
         validation: The share of the training rows that no batch holds, so that a module can choose its weights on them.
             None gives what the module asks for: a tenth with a preset, and else none.
         choice: Which columns of tables to read. The target's are matched to the source's by name.
+        keep: Columns that are no features, and in which matched rows must be alike. Batches are then ``Batch`` values.
 
     Attributes:
         name: What the data is, for reports.
@@ -52,6 +60,7 @@ class CloudsDataModule(LightningDataModule):
         target: The same for the target.
         columns: After ``setup``, the features' names, or None if they have none.
         held_out_rows: For "source" and "target", which rows of the file were held out, counted from 0.
+        annotations: For each of those, the kept columns and the labels as text, with the training rows first.
     """
 
     name: str
@@ -69,6 +78,7 @@ class CloudsDataModule(LightningDataModule):
         seed: int = 0,
         validation: float | None = None,
         choice: ColumnChoice | None = None,
+        keep: Sequence[str] | None = None,
     ) -> None:
         super().__init__()
         check_count("batch_size", batch_size, 2)
@@ -84,32 +94,88 @@ class CloudsDataModule(LightningDataModule):
         self._given, self._choice = (source, target), choice
         self.columns: list[str] | None = None
         self.held_out_rows: dict[str, Tensor] = {}
-        self.name = describe(source, target)
+        self.keep, self.annotations = listed(keep), dict[str, Cells]()
+        self._label = listed(choice and choice.label)
+        self._kept: dict[str, list[str] | None] = {}
+        self._key: str | None = None
+        self.name = described(source, target)
 
     @property
     def schema(self) -> Schema:
         """The features, as a ``Schema``."""
-        return Schema(self._splits()[-1].train.shape[1], self.columns)
+        return Schema(self._splits()[-1].train.shape[1], self.columns, self._kept, key=self._key)
 
     def setup(self, stage: str | None = None) -> None:
         if not hasattr(self, "target"):
-            self.source, self.target = self._load()
+            splits = self._load()
+            self._kept = kept_kinds(self.keep, *self.annotations.values())
+            self._check_kept()
+            self.source, self.target = splits
+
+    def _check_kept(self) -> None:
+        for name, classes in self._kept.items():
+            x, y = (
+                values[~values.isnan()]
+                for values in (encoded(side[name], classes) for side in self.annotations.values())
+            )
+            if not (
+                len(x)
+                and len(y)
+                and (torch.isin(x, y).any() if classes else max(x.min(), y.min()) <= min(x.max(), y.max()))
+            ):
+                raise ValueError(
+                    f"the source and the target have no value of {name} in common, so no rows are alike in it; "
+                    "leave it out of --keep"
+                )
+
+    def _note(self, side: str, cells: Cells, train: Tensor, held: Tensor) -> None:
+        self.held_out_rows[side] = held.nonzero()[:, 0]
+        order = torch.cat([train.nonzero(), held.nonzero()])[:, 0].numpy()
+        self.annotations[side] = {name: np.asarray(own, object)[order].tolist() for name, own in cells.items()}
+
+    def context(self, side: str) -> Split:
+        """The kept columns of the "source" or the "target", as ``Schema.encoded`` gives them."""
+        rows = getattr(self, side)
+        return Split(*self.schema.encoded(self.annotations[side], sum(map(len, rows))).split(list(map(len, rows))))
+
+    def classes(self) -> tuple[str, list[str], list[Split]] | None:
+        """The labels or else a kept column: its name, its classes, and each cloud's places among those."""
+        splits, kept = self._splits(), sorted(self.keep, key=lambda name: self._kept[name] is None)
+        for name in (*self._label, *kept):
+            if all(name in side for side in self.annotations.values()):
+                names, places = as_classes(name, *(side[name] for side in self.annotations.values()))
+                return (
+                    name,
+                    names,
+                    [Split(*own.split(list(map(len, rows)))) for own, rows in zip(places, splits, strict=True)],
+                )
+        return None
 
     def _load(self) -> tuple[Split | None, Split]:
         if self._given[1] is None:
             raise ValueError("a target is needed; give it as a file or an array")
         given = {name: one for name, one in zip(("source", "target"), self._given, strict=True) if one is not None}
-        clouds = read_matched(list(given.values()), self._choice)
-        self.columns = clouds[0].columns
-        splits = {name: self._split(rows.points.flatten(1), name) for name, rows in zip(given, clouds, strict=True)}
+        choice = self._choice
+        if self.keep:
+            choice = replace(choice or ColumnChoice(), ignore=[*listed(choice and choice.ignore), *self.keep])
+        cells = {
+            name: read_annotations(one, self._label, choice) | required_annotations(one, {"--keep": self.keep}, choice)
+            for name, one in given.items()
+        }
+        clouds = read_matched(list(given.values()), choice)
+        self.columns, self._key = clouds[0].columns, clouds[0].key
+        splits = {
+            name: self._split(rows.points.flatten(1), name, cells[name])
+            for name, rows in zip(given, clouds, strict=True)
+        }
         return splits.get("source"), splits["target"]
 
-    def _split(self, points: Tensor, name: str) -> Split:
+    def _split(self, points: Tensor, name: str, cells: Cells) -> Split:
         if len(points) < _LEAST_ROWS:
             raise ValueError(f"the {name} has {len(points)} rows; training and evaluation need at least {_LEAST_ROWS}")
         count = min(max(2, round(self.held_out * len(points))), len(points) - 2)
         held = torch.randperm(len(points), generator=derived_generator("held out")) < count
-        self.held_out_rows[name] = held.nonzero()[:, 0]
+        self._note(name, cells, ~held, held)
         return Split(points[~held], points[held])
 
     def _splits(self) -> list[Split]:
@@ -122,7 +188,8 @@ class CloudsDataModule(LightningDataModule):
         device = torch.device("cpu") if self.trainer is None else self.trainer.strategy.root_device
         module = None if self.trainer is None else self.trainer.lightning_module
         share = getattr(module, "validation_share", 0.0) if self.validation is None else self.validation
-        return RandomBatches(clouds, self.batch_size, length, self.seed, device, share, self.schema)
+        contexts = [self.context(side).train for side in self.annotations] if self.keep else []
+        return RandomBatches(clouds, self.batch_size, length, self.seed, device, share, self.schema, contexts)
 
     def val_dataloader(self) -> Repeated:
         """This rank's share of all held-out rows, as one batch."""

@@ -33,6 +33,7 @@ class RandomBatches:
         device: torch.device,
         validation: float = 0.0,
         schema: Schema | None = None,
+        contexts: Sequence[Tensor] = (),
     ) -> None:
         # Batch norm cannot train on one row.
         if batch_size < 2 * group.world_size():
@@ -40,27 +41,35 @@ class RandomBatches:
                 f"batch_size={batch_size} is the global batch, too small for {group.world_size()} device(s); "
                 f"make it at least {2 * group.world_size()}"
             )
-        whole = Batch(clouds[0] if len(clouds) > 1 else torch.empty(0), clouds[-1])
+        whole = Batch(clouds[0] if len(clouds) > 1 else torch.empty(0), clouds[-1], None, None, *contexts)
         training, aside = whole.split(validation) if validation else (whole, None)
         self.examples, given = Examples(whole, training, aside, schema), slice(2 - len(clouds), 2)
         self.clouds, self.validation, clouds = list(clouds), aside and list(aside[given]), training[given]
         self._clouds = [cloud.to(device) if _fits(cloud, device) else cloud for cloud in clouds]
+        self._contexts = [
+            own.to(cloud.device) for own, cloud in zip(training[4:], self._clouds, strict=False) if own is not None
+        ]
         self._batch_size, self._length, self._seed = batch_size, length, seed
         self._position = 0
 
     def __len__(self) -> int:
         return self._length
 
-    def __iter__(self) -> Iterator[tuple[Tensor, ...]]:
+    def __iter__(self) -> Iterator[tuple[Any, ...]]:
         share = group.own_share(self._batch_size)
         for _ in range(self._length):
             rng = np.random.default_rng([self._seed, self._position])
             self._position += 1
-            yield tuple(self._rows(cloud, rng, share) for cloud in self._clouds)
+            places = [self._places(cloud, rng, share) for cloud in self._clouds]
+            rows, contexts = (
+                [one.index_select(0, own) for one, own in zip(side, places, strict=False)]
+                for side in (self._clouds, self._contexts)
+            )
+            yield Batch(rows[0], rows[1], None, None, *contexts) if contexts else tuple(rows)
 
-    def _rows(self, cloud: Tensor, rng: np.random.Generator, share: slice) -> Tensor:
+    def _places(self, cloud: Tensor, rng: np.random.Generator, share: slice) -> Tensor:
         index = rng.choice(len(cloud), self._batch_size, replace=self._batch_size > len(cloud))[share]
-        return cloud.index_select(0, torch.from_numpy(index).to(cloud.device, non_blocking=True))
+        return torch.from_numpy(index).to(cloud.device, non_blocking=True)
 
     def state_dict(self) -> dict[str, Any]:
         return {"position": self._position}

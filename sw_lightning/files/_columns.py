@@ -78,6 +78,7 @@ def places_of(flag: str, wanted: Sequence[str | int] | str | int | None, names: 
 
 
 def shortened(names: Sequence[str], most: int = 12) -> str:
+    """Names for a message, with the middle of a long list left out."""
     return ", ".join(names if len(names) <= most else [*names[: most - 2], f"... {names[-1]} ({len(names)} in all)"])
 
 

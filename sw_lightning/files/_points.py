@@ -6,14 +6,15 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from sw_lightning._paths import FileName, naming, split_key
-from sw_lightning.files._anndata import read_anndata
+from sw_lightning.files._anndata import is_anndata, matrix_of, opened_cells
+from sw_lightning.files._annotations import read_annotations
 from sw_lightning.files._arrays import choose_points, read_arrays, to_points
 from sw_lightning.files._columns import ColumnChoice, assign_roles, folded, listed, place_of, places_of, shortened
 from sw_lightning.files._frames import FrameTable, is_frame
@@ -76,20 +77,28 @@ def read_rows(
     labelled: bool = False,
     role: str = "the array",
     dtype: type = np.float32,
+    key: str | None = None,
+    embedding_first: bool = False,
 ) -> Rows:
     """``read_points`` with the columns' names and, if ``labelled``, the labels. ``role`` names an array in errors.
 
     A DataFrame is read as its file would be, except that with no ``choice`` a doubtful column gets only a warning.
-    ``dtype`` is that of a table's points.
+    ``dtype`` is that of a table's points. ``key`` picks an AnnData's matrix. With none it is X or, with
+    ``embedding_first``, X_pca if there is one.
     """
     lenient, choice = choice is None, choice or ColumnChoice()
     if isinstance(given, str | os.PathLike):
-        path, key = split_key(given)
+        path, named = split_key(given)
         with naming(path):
+            if path.suffix.lower() == ".h5ad":
+                with opened_cells(path) as cells:
+                    return _read_cells(cells, named or key, embedding_first, choice, labelled)
             if not is_table(path):
-                return _with_plain_labels(_read_binary(path, key, choice, labelled))
+                return _with_plain_labels(_read_binary(path, named, choice, labelled))
             return _read_table(open_table(path, choice.encoding, choice.header), str(path), choice, labelled, dtype)
     try:
+        if is_anndata(given):
+            return _read_cells(given, key, embedding_first, choice, labelled)
         if is_frame(given):
             return _read_table(FrameTable(given), role, choice, labelled, dtype, lenient)
         array = given.detach().cpu().float().numpy() if isinstance(given, Tensor) else np.asarray(given)
@@ -127,13 +136,19 @@ def _read_table(
     return _with_plain_labels(Rows(points, names, np.array(labels, str) if labelled else None))
 
 
+def _read_cells(cells: Any, key: str | None, embedding_first: bool, choice: ColumnChoice, labelled: bool) -> Rows:
+    labels = None
+    if labelled:
+        if not (found := read_annotations(cells, listed(choice.label))):
+            raise ValueError(f"its labels are not known; name a column of obs with --label, one of {list(cells.obs)}")
+        labels = np.array(found[str(choice.label)], str)
+    array, names, name = matrix_of(cells, key, embedding_first)
+    in_matrix = [one for one in listed(choice.ignore) if not read_annotations(cells, [one])]
+    return _with_plain_labels(_chosen(Rows(to_points(array), names, labels, name), replace(choice, ignore=in_matrix)))
+
+
 def _read_binary(path: Path, key: str | None, choice: ColumnChoice, labelled: bool) -> Rows:
     label = None if choice.label is None else str(choice.label)
-    if path.suffix.lower() == ".h5ad":
-        if labelled and label is None:
-            raise ValueError("its labels are not known; name a column of obs with --label")
-        array, names, labels = read_anndata(path, key, label if labelled else None)
-        return _chosen(Rows(to_points(array), names, labels), choice)
     arrays, labels = read_arrays(path), None
     if labelled:
         name = next((name for name in ((label or "").lower(), *_LABEL_ARRAYS) if name in arrays), None)
@@ -198,6 +213,22 @@ def warn_of_position(own: Sequence[str], wanted: Sequence[str]) -> None:
         f"the columns {shortened(own)} share no name with {shortened(wanted)}, so they are matched by position",
         stacklevel=3,
     )
+
+
+def described(*clouds: Points | None) -> str:
+    """What a report calls these inputs."""
+    kinds = [
+        str(one)
+        if isinstance(one, str | os.PathLike)
+        else "a DataFrame"
+        if is_frame(one)
+        else "an AnnData"
+        if is_anndata(one)
+        else "an array"
+        for one in clouds
+        if one is not None
+    ]
+    return " to ".join(kinds)
 
 
 def _roles(given: Sequence[Points]) -> list[str]:

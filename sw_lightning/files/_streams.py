@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from sw_lightning._paths import FileName, naming, split_key
+from sw_lightning.files._anndata import result_key, write_with_matrix
+from sw_lightning.files._annotations import Cells, annotation_places, read_annotations
 from sw_lightning.files._arrays import choose_points, read_arrays
-from sw_lightning.files._columns import ColumnChoice, shortened
-from sw_lightning.files._points import Rows, aligned, read_rows
+from sw_lightning.files._columns import ColumnChoice, listed, shortened
 from sw_lightning.files._schema import Schema
 from sw_lightning.files._tables import Table, is_table, open_table
 from sw_lightning.files._writers import check_output, table_suffix, write_array, write_table
@@ -21,6 +21,8 @@ _log = logging.getLogger("sw_lightning")
 
 RowMap = Callable[[np.ndarray], np.ndarray]
 """From rows (n, d) to as many new ones. A table's come as float64."""
+
+AnnotatedMap = Callable[[np.ndarray, Cells], np.ndarray]
 
 
 def write_rows(
@@ -64,32 +66,54 @@ def map_file(
         raw_text: Leave text as it is, even where a spreadsheet would run it as a formula.
         on_start: Told the number of rows, if that is known in advance.
     """
-    (path, key), choice = split_key(source), choice or ColumnChoice()
     schema = Schema(dim, None if columns is None else list(columns))
-    check_output(output := Path(output))
+    return map_rows(
+        source, output, lambda rows, _: function(rows), schema, choice, raw_text=raw_text, on_start=on_start
+    )
+
+
+def map_rows(
+    source: FileName,
+    output: FileName,
+    function: AnnotatedMap,
+    schema: Schema,
+    choice: ColumnChoice | None = None,
+    *,
+    raw_text: bool = False,
+    on_start: Callable[[int | None], object] | None = None,
+) -> int:
+    """``map_file`` for a ``function`` that also gets the ``schema``'s batch and kept columns, as text.
+
+    An .h5ad file may also be written as one. It is copied, and gets the result in ``obsm``.
+    """
+    (path, key), choice, names = split_key(source), choice or ColumnChoice(), [*schema.kept, *listed(schema.batch)]
+    check_output(output := Path(output), path)
     if not is_table(path):
-        array = _array(path, key, source, schema, choice)
+        array, cells = _array(path, key, source, schema, choice), read_annotations(source, names)
         if on_start is not None:
             on_start(len(array))
-        return write_rows(output, _mapped_array(path, array, function), columns, raw_text=raw_text)
+        chunks = _mapped_array(path, array, function, cells)
+        if output.suffix.lower() != ".h5ad":
+            return write_rows(output, chunks, schema.columns, raw_text=raw_text)
+        write_with_matrix(path, output, result_key(key or schema.key), np.concatenate(list(chunks)))
+        return len(array)
     with naming(path):
         table = open_table(path, choice.encoding, choice.header, limited=False)
         places = schema.places(table, choice)
     _log.info(f"{path}: using the columns {shortened(list(map(table.title, places)))}.")
-    chunks = _mapped_table(table, places, function)
+    parts = _mapped_table(table, places, function, annotation_places(table, names))
     if output.suffix.lower() == ".npy":
-        return write_array(output, (np.stack([chunk[place] for place in places], axis=1) for chunk in chunks))
+        return write_array(output, (np.stack([chunk[place] for place in places], axis=1) for chunk in parts))
     # A file of the same kind keeps its dialect, so that it opens where the input did.
     alike = table_suffix(output) == table_suffix(path) and table.separator not in (None, " ")
     return write_table(
-        output, table.names, chunks, raw_text, table.separator if alike else None, alike and table.decimal_commas
+        output, table.names, parts, raw_text, table.separator if alike else None, alike and table.decimal_commas
     )
 
 
 def _array(path: Path, key: str | None, source: FileName, schema: Schema, choice: ColumnChoice) -> np.ndarray:
     if path.suffix.lower() != ".npy" or choice.columns or choice.ignore:
-        like = Rows(torch.empty(0, schema.dim), schema.columns)
-        return aligned(read_rows(source, choice), str(path), like, "the model").points.numpy()
+        return schema.rows(source, choice).numpy()
     with naming(path):
         arrays = read_arrays(path, mapped=True)
         array = arrays[choose_points(arrays, key, path)]
@@ -100,7 +124,7 @@ def _array(path: Path, key: str | None, source: FileName, schema: Schema, choice
     return array
 
 
-def _mapped_array(path: Path, array: np.ndarray, function: RowMap) -> Iterator[np.ndarray]:
+def _mapped_array(path: Path, array: np.ndarray, function: AnnotatedMap, cells: Cells) -> Iterator[np.ndarray]:
     step = max(1, _CHUNK_VALUES // array[0].size)
     for start in range(0, len(array), step):
         part = array[start : start + step]
@@ -109,16 +133,19 @@ def _mapped_array(path: Path, array: np.ndarray, function: RowMap) -> Iterator[n
             raise ValueError(
                 f"row {start + finite.argmin()} of {path} (counted from 0) is not finite; remove or fill it"
             )
-        yield function(rows).reshape(part.shape)
+        yield function(rows, {name: own[start : start + step] for name, own in cells.items()}).reshape(part.shape)
 
 
-def _mapped_table(table: Table, places: Sequence[int], function: RowMap) -> Iterator[list[Any]]:
+def _mapped_table(
+    table: Table, places: Sequence[int], function: AnnotatedMap, aside: dict[str, int]
+) -> Iterator[list[Any]]:
     chunks = table.chunks()
     while True:
         with naming(table.path):
             if (chunk := next(chunks, None)) is None:
                 return
             values = table.values(chunk, places)
-        for place, column in zip(places, function(values).T, strict=True):
+        cells = {name: table.texts(chunk.columns[place]) for name, place in aside.items()}
+        for place, column in zip(places, function(values, cells).T, strict=True):
             chunk.columns[place] = np.ascontiguousarray(column)
         yield chunk.columns

@@ -29,8 +29,13 @@ def table_suffix(path: Path) -> str:
     return suffixes[0 if suffixes[-1] in OPENERS and suffixes[-1] != ".zip" else -1]
 
 
-def check_output(path: Path) -> None:
-    """Raise unless the name ends in .npy, .csv, .tsv, .txt or .parquet. Text may also be compressed, as .csv.gz is."""
+def check_output(path: Path, source: Path | None = None) -> None:
+    """Raise unless the name ends in .npy, .csv, .tsv, .txt or .parquet. Text may be compressed, as .csv.gz is.
+
+    An .h5ad file can be written only for a ``source`` that is one.
+    """
+    if source is not None and path.suffix.lower() == source.suffix.lower() == ".h5ad":
+        return
     if table_suffix(path) not in _SEPARATORS and path.suffix.lower() not in (".npy", ".parquet"):
         raise ValueError(f"cannot write rows to {path}; name a .npy, .csv, .tsv or .parquet file")
 
