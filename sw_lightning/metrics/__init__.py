@@ -3,6 +3,7 @@
 from sw_lightning.metrics._classifier import Accuracy, c2st
 from sw_lightning.metrics._clouds import BuresDistance, SlicedWassersteinDistance, WassersteinDistance
 from sw_lightning.metrics._comparison import ColumnDifference, Comparison, compare
+from sw_lightning.metrics._identity import apart, batch_share, kept_share
 from sw_lightning.metrics._labelled import DatasetDistance
 from sw_lightning.metrics._quality import Quality, baselines, column_errors, quality
 
@@ -15,9 +16,12 @@ __all__ = [
     "Quality",
     "SlicedWassersteinDistance",
     "WassersteinDistance",
+    "apart",
     "baselines",
+    "batch_share",
     "c2st",
     "column_errors",
     "compare",
+    "kept_share",
     "quality",
 ]

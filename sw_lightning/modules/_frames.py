@@ -70,7 +70,7 @@ class FramedNetwork(Stage):
     def forward(self, rows: Tensor) -> Tensor:
         return self.frame(rows, self.network)
 
-    def trace(self, rows: Tensor) -> dict[str, Tensor]:
+    def trace(self, rows: Tensor, context: Tensor | None = None) -> dict[str, Tensor]:
         def nothing(inputs: Tensor) -> Tensor:
             return inputs.new_zeros(len(inputs), self.frame.widths[1])
 

@@ -27,10 +27,11 @@ class SWGenerator(NetworkModule):
     Args:
         dim: d.
         hidden: The default network's hidden widths. None takes the preset's.
-        preset: "standard" adds a network to the target's Gaussian, takes columns in any units, whitens the loss,
-            uses learned slices and Adam, and samples with the weights that did best on validation rows. None is the
-            paper's network, which starts near the first batch's mean.
-        noise_dim: The noise's dimension. None is 8, or with a preset d, held between 8 and 512.
+        preset: "chain" starts from a mixture of Gaussians, and goes on as the translator's does. "standard" adds a
+            network to the target's Gaussian, with learned slices and Adam. None is the paper's network, which starts
+            near the first batch's mean. It may also be a ``Method`` of your own.
+        noise_dim: The noise's dimension. None is 8 for the paper's network, d + 1 up to 1,025 for "chain", and d, held
+            between 8 and 512, for "standard".
         network: Your own map from noise to samples. With no preset it is used as it is.
 
     The other arguments are as for ``ResidualTranslator``.

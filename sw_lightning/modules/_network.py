@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,7 @@ from sw_lightning.modules._optimizers import UNIT_RATE
 from sw_lightning.modules._rows import of_all_ranks, whole_clouds
 from sw_lightning.rates import ConstantRate, RateRule
 from sw_lightning.slicers import Slicer
-from sw_lightning.stages import Batch, Chain, Examples
+from sw_lightning.stages import Batch, Chain, Examples, Stage
 
 _CALIBRATION_ROWS, _MOST_FITTED_ROWS, _ENDLESS_STEPS = 2048, 50_000, 2000
 _VALIDATION_SHARE, _VALIDATION_GAP, _VALIDATION_ROWS = 0.1, 100, 2000
@@ -46,6 +46,7 @@ class NetworkModule(SWModule):
         preset: str | Method | None,
         network: nn.Module | None,
         patience: int | None,
+        matching: Sequence[Stage] = (),
         **settings: Any,
     ) -> None:
         method = self.method_for(preset)
@@ -63,7 +64,8 @@ class NetworkModule(SWModule):
         self._own_objects += [name for name, given in own.items() if given]
         hidden = method.hidden if hidden is None else hidden
         self.dim, self._input_dim, self._patience, self.schema = dim, input_dim, patience, Schema(dim)
-        self.before, self.after = (Chain(make() for make in makers) for makers in (method.before, method.after))
+        self.before = Chain([*matching, *(make() for make in method.before)])
+        self.after = Chain(make() for make in method.after)
         self.frame = make_frame(input_dim, dim)
         self.network = (
             method.network([self.frame.widths[0], *hidden, self.frame.widths[1]]) if network is None else network
@@ -107,8 +109,8 @@ class NetworkModule(SWModule):
         live = self.training or self._session.is_measuring
         return self.network if live or self.kept is None or self.kept.step is None else self.kept.network
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        return self.after(self.frame(self.before(inputs), self._network_in_use()))
+    def forward(self, inputs: Tensor, context: Tensor | None = None) -> Tensor:
+        return self.after(self.frame(self.before(inputs, context), self._network_in_use()))
 
     def _given(self, batch: Any) -> Batch:
         """What a loader's batch holds, unchecked."""
@@ -170,7 +172,8 @@ class NetworkModule(SWModule):
     def _begin(self, batch: Any) -> None:
         session = self._session
         session.examples = examples = self._examples(batch)
-        self.schema = examples.schema or self.schema
+        if examples.schema is not None:
+            self.schema = replace(examples.schema, kept=self.schema.kept)
         self.after.forget()
         names = list(self._progress.seconds)
         for name in names[names.index(FramedNetwork.name) + 1 :] if FramedNetwork.name in names else []:
@@ -181,7 +184,10 @@ class NetworkModule(SWModule):
         if session.validation is not None:
             rows = self._checked(session.validation.sample(_VALIDATION_ROWS, "validation"))
             session.validation = self.before.advance(self._with_inputs(rows.each(self._here), "validation"))
-            session.measure = self.method.stopping.measure(self.frame, examples.training)
+            session.measure = self.method.stopping.measure(
+                self.frame,
+                self._left_by(self.before, examples.training, "training") if self.before.stages else examples.training,
+            )
         elif self._patience is not None:
             raise ValueError("patience needs validation rows; give fit a validation loader, or more rows")
         session.timed_at = time.perf_counter()
@@ -196,7 +202,7 @@ class NetworkModule(SWModule):
     def _examples(self, batch: Any) -> Examples:
         loader = self.trainer.train_dataloader
         given: Examples | None = getattr(loader, "examples", None)
-        if self.frame.needs_all_rows or self.method.before or self.method.after:
+        if self.frame.needs_all_rows or self.before.stages or self.after.stages:
             whole = given.whole if given else whole_clouds(loader, self._checked)
         else:
             whole = None
@@ -211,6 +217,9 @@ class NetworkModule(SWModule):
         ``fit`` does this by itself from the training loader, unless it has been done.
         """
         whole = self._given([self.schema.rows(cloud).flatten(1) for cloud in clouds])
+        whole = whole._replace(
+            source_context=self.schema.context(clouds[0]), target_context=self.schema.context(clouds[-1])
+        )
         self._start(Examples(whole, whole))
 
     def _start(self, examples: Examples) -> None:
@@ -218,7 +227,7 @@ class NetworkModule(SWModule):
         if not all(cloud.isfinite().all() for cloud in examples.whole[:2]):
             raise ValueError("the training rows hold NaN or infinite values; remove or fill them")
         whole = examples.whole
-        if self.method.before:
+        if self.before.stages:
             self._fit_chain(self.before, examples)
             whole = self._left_by(self.before, whole, "whole")
         started = time.perf_counter()
@@ -303,7 +312,7 @@ class NetworkModule(SWModule):
         session, now = self._session, time.perf_counter()
         self._count_seconds({FramedNetwork.name: now - session.timed_at})
         self._progress.finished_within = self.trainer.max_steps if last else None
-        if last and (self.method.before or self.method.after) and session.examples is not None:
+        if last and (self.before.stages or self.after.stages) and session.examples is not None:
             self._finish(session.examples)
         session.timed_at = time.perf_counter()
 
@@ -325,17 +334,20 @@ class NetworkModule(SWModule):
         for name, rows in zip(("source", "target"), self._checked(batch), strict=False):
             self._session.watches[name].add(rows, self._progress.batches)
 
-    def _evaluated(self, inputs: Tensor, batch_size: int = 8192) -> Tensor:
+    def _evaluated(self, inputs: Tensor, context: Tensor | None = None, batch_size: int = 8192) -> Tensor:
         """Outputs in eval mode, on the inputs' device."""
         with in_eval_mode(self):
-            return torch.cat([self(part.to(self.frame.unit)).to(inputs.device) for part in inputs.split(batch_size)])
+            parts = zip(*(one.split(batch_size) for one in (inputs, context) if one is not None), strict=True)
+            return torch.cat(
+                [self(rows.to(self.frame.unit), *map(self._here, rest)).to(inputs.device) for rows, *rest in parts]
+            )
 
     def _stored(self) -> dict[str, Any]:
-        return super()._stored() | {"columns": self.schema.columns}
+        return super()._stored() | {"schema": asdict(self.schema)}
 
     def _take_results(self, results: dict[str, Any]) -> None:
         super()._take_results(results)
-        self.schema = replace(self.schema, columns=results.get("columns"))
+        self.schema = Schema(**results["schema"]) if "schema" in results else self.schema
 
     def example_inputs(self, count: int = 2) -> Tensor:
         """Rows of the shape that ``forward`` takes, for tracing and exporting."""

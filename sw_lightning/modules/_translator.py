@@ -5,12 +5,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from sw_lightning._checks import Array
+from sw_lightning._checks import Array, choose
+from sw_lightning.files import Schema
 from sw_lightning.modules._methods import TRANSLATOR_PRESETS, Method
 from sw_lightning.modules._network import NetworkModule, named
 from sw_lightning.modules._optimizers import LRSchedulerCallable, OptimizerCallable
 from sw_lightning.slicers import Slicer
-from sw_lightning.stages import Batch
+from sw_lightning.stages import Batch, KeptStage, SharesStage
 
 
 class ResidualTranslator(NetworkModule):
@@ -22,15 +23,16 @@ class ResidualTranslator(NetworkModule):
     Args:
         dim: d.
         hidden: The default network's hidden widths. None takes the preset's.
-        preset: "standard" adds a network to the Gaussian map, takes columns in any units, whitens the loss,
-            penalises displacement, and predicts with the weights that did best on validation rows. "optimal" does the
-            same with the gradient of a potential, trained by Adam to move points least. None is the paper's
-            ``T(z) = z + f(z)``, with batch norm and two layers of 1,024. It may also be a ``Method`` of your own.
+        preset: "chain" keeps those of several stages that help on validation rows, with a network in the leading
+            components among them. "standard" adds a network on all columns to the Gaussian map. "optimal" adds the
+            gradient of a potential, which moves rows least. None is the paper's ``T(z) = z + f(z)``, with batch norm
+            and two layers of 1,024. It may also be a ``Method`` of your own.
         network: Your own f. With no preset it is used as it is.
         patience: Stop after this many validations, 100 steps apart, without a gain.
+        shares: "free" lets groups of rows have different shares in the two clouds. "equal" matches the whole clouds.
+        keep: Columns in which matched rows must be alike, as ``Schema.kept`` has them. Batches then need contexts.
 
-    The other arguments are as for ``SWModule``. Where they are None, "standard" has 128 uniform slices and momentum
-    0.9, and no preset has 50 and none. With a preset, a slicer that has features is trained by Adam.
+    The other arguments are as for ``SWModule``. Where they are None, they take the values of the preset's ``Method``.
 
     Attributes:
         method: The ``Method`` in use.
@@ -60,9 +62,13 @@ class ResidualTranslator(NetworkModule):
         optimizer: OptimizerCallable | None = None,
         scheduler: LRSchedulerCallable | None = None,
         patience: int | None = None,
+        shares: str = "equal",
+        keep: Mapping[str, Sequence[str] | None] | None = None,
         seed: int | None = None,
         on_divergence: str = "back_off",
     ) -> None:
+        schema = Schema(dim, kept={name: None if own is None else list(own) for name, own in (keep or {}).items()})
+        free = choose("shares", shares, ("equal", "free")) == "free"
         super().__init__(
             dim,
             hidden,
@@ -70,6 +76,7 @@ class ResidualTranslator(NetworkModule):
             preset,
             network,
             patience,
+            [KeptStage(schema.levels, free)] if keep else [SharesStage()] if free else [],
             slicer=slicer,
             slicer_options=slicer_options,
             num_slices=num_slices,
@@ -83,18 +90,21 @@ class ResidualTranslator(NetworkModule):
             seed=seed,
             on_divergence=on_divergence,
         )
+        self.schema = schema
+        self._keep_settings(shares=shares, keep=schema.kept or None)
 
-    def forward(self, source: Tensor) -> Tensor:
-        """T of rows (n, d)."""
-        return super().forward(source)
+    def forward(self, source: Tensor, context: Tensor | None = None) -> Tensor:
+        """T of rows (n, d). ``context`` (n, k) holds their kept columns, if those are known."""
+        return super().forward(source, context)
 
-    def predict(self, source: Array) -> Tensor:
+    def predict(self, source: Array, context: Tensor | None = None) -> Tensor:
         """Translate rows of shape (n, d), in eval mode and without gradients.
 
-        A DataFrame's columns are found by the names in ``schema``, and the result has them in that order.
+        A DataFrame's columns are found by the names in ``schema``, and the result has them in that order. Its
+        kept columns are used if it has them. For other rows, ``context`` may give those.
         """
-        source = self.schema.rows(source)
-        return self._evaluated(self._rows("source", source)).reshape(source.shape).to(source.device)
+        context, source = self.schema.context(source) if context is None else context, self.schema.rows(source)
+        return self._evaluated(self._rows("source", source), context).reshape(source.shape).to(source.device)
 
     def predict_step(self, batch: Any, batch_idx: int = 0) -> Tensor:
         if isinstance(batch, Mapping):

@@ -1,13 +1,16 @@
 """A map as a chain of stages, each fitted on what the earlier ones leave."""
 
-from sw_lightning.stages._batch import Batch, Examples
+from sw_lightning.stages._batch import Batch, Examples, thinning
 from sw_lightning.stages._chain import Chain, Stage
 from sw_lightning.stages._choice import BestOf
 from sw_lightning.stages._columns import ColumnStage, NormalScoresStage
 from sw_lightning.stages._discrepancy import Discrepancy
 from sw_lightning.stages._far_values import far_values
+from sw_lightning.stages._harmonizing import HarmonizingMap
+from sw_lightning.stages._kept import KeptStage
 from sw_lightning.stages._linear import GaussianStage, ShiftStage
 from sw_lightning.stages._mixture import MixtureStage
+from sw_lightning.stages._shares import SharesStage
 from sw_lightning.stages._sliced import SlicedStage
 from sw_lightning.stages._sliced_map import SlicedMap
 from sw_lightning.stages._spread import SpreadStage, discrepancy_after_spread
@@ -21,8 +24,11 @@ __all__ = [
     "Discrepancy",
     "Examples",
     "GaussianStage",
+    "HarmonizingMap",
+    "KeptStage",
     "MixtureStage",
     "NormalScoresStage",
+    "SharesStage",
     "ShiftStage",
     "SlicedMap",
     "SlicedStage",
@@ -31,4 +37,5 @@ __all__ = [
     "Subspace",
     "discrepancy_after_spread",
     "far_values",
+    "thinning",
 ]

@@ -21,12 +21,16 @@ class Batch(NamedTuple):
         target: Shape (m, d).
         source_weights: Shape (n,), or None for equal weights.
         target_weights: Shape (m,), likewise.
+        source_context: The kept columns, shape (n, k), as ``Schema.context`` gives them. None if there are none.
+        target_context: Shape (m, k), likewise.
     """
 
     source: Tensor
     target: Tensor
     source_weights: Tensor | None = None
     target_weights: Tensor | None = None
+    source_context: Tensor | None = None
+    target_context: Tensor | None = None
 
     def each(
         self, of_source: Callable[[Tensor], Tensor], of_target: Callable[[Tensor], Tensor] | None = None
@@ -70,13 +74,33 @@ class Batch(NamedTuple):
         drawn = self.each(repeated(self.source_weights), repeated(self.target_weights))
         return drawn._replace(source_weights=None, target_weights=None)
 
+    def typical_target(self) -> Tensor:
+        """Target rows that are kept with a chance in proportion to their weight, so that none occurs twice."""
+        return self.target if self.target_weights is None else self.target[thinning(self.target_weights)]
+
+    def shares(self) -> tuple[Tensor, Tensor]:
+        """Each cloud's weights, summing to 1."""
+        source, target = (
+            cloud.new_ones(len(cloud)) if weights is None else weights
+            for cloud, weights in zip(self[:2], self[2:4], strict=True)
+        )
+        return source / source.sum(), target / target.sum()
+
+    def reweighted(self, of_source: Tensor, of_target: Tensor) -> "Batch":
+        """The same, with the weights multiplied by these factors, of shapes (n,) and (m,)."""
+        source, target = (
+            factor.float() if weights is None else weights.float() * factor
+            for factor, weights in zip((of_source, of_target), self[2:4], strict=True)
+        )
+        return self._replace(source_weights=source, target_weights=target)
+
     def means(self) -> tuple[Tensor, Tensor]:
         """Each cloud's weighted mean, in float64."""
-        source, target = (
-            cloud.double().mean(0) if weights is None else weights.double() @ cloud.double() / weights.double().sum()
-            for cloud, weights in ((self.source, self.source_weights), (self.target, self.target_weights))
+        source, target = self.shares()
+        return (
+            source.double() @ self.source.double() / source.double().sum(),
+            target.double() @ self.target.double() / target.double().sum(),
         )
-        return source, target
 
     def split(self, share: float = 0.2) -> "tuple[Batch, Batch | None]":
         """Training rows, and this share of validation rows. Those are None if a cloud has under four rows."""
@@ -113,3 +137,12 @@ def _set_aside(rows: int, share: float) -> Tensor:
     """A small cloud gives up to a quarter of its rows, as a handful would choose weights by chance."""
     count = max(round(share * rows), min(_USEFUL_VALIDATION_ROWS, rows // 4), _LEAST_VALIDATION_ROWS)
     return torch.randperm(rows, generator=derived_generator("validation")) < min(count, rows - 2)
+
+
+def thinning(weights: Tensor) -> Tensor:
+    """A fixed random mask that keeps each row with a chance in proportion to its weight, and the heaviest for sure."""
+    ordered = weights.detach().cpu().float().sort().values
+    full = ordered[torch.searchsorted(ordered.cumsum(0), 0.95 * ordered.sum()).clamp_max(len(ordered) - 1)]
+    return (torch.rand(len(weights), generator=derived_generator("thinning")) * full <= weights.cpu()).to(
+        weights.device
+    )

@@ -44,13 +44,17 @@ class Stage(nn.Module):
         """Move rows of shape (n, d), each without regard to the others."""
         raise NotImplementedError
 
-    def advance(self, batch: Batch) -> Batch:
-        """What the next stage gets: the batch with its source moved."""
-        return batch._replace(source=self(batch.source))
+    def given(self, rows: Tensor, context: Tensor | None) -> Tensor:
+        """``forward``, for rows whose kept columns (n, k) may be known. Most stages have no use for those."""
+        return self(rows)
 
-    def trace(self, rows: Tensor) -> dict[str, Tensor]:
+    def advance(self, batch: Batch) -> Batch:
+        """What the next stage gets: the batch with its source moved. A stage may also change the weights."""
+        return batch._replace(source=self.given(batch.source, batch.source_context))
+
+    def trace(self, rows: Tensor, context: Tensor | None = None) -> dict[str, Tensor]:
         """The moved rows by the stage's name. A stage of several parts gives the rows after each."""
-        return {self.name: self(rows)}
+        return {self.name: self.given(rows, context)}
 
 
 class Chain(nn.Module):
@@ -65,7 +69,7 @@ class Chain(nn.Module):
         super().__init__()
         self.stages = nn.ModuleList(stages)
         self.in_use = [fitted] * len(self.stages)
-        self.register_load_state_dict_pre_hook(_take_saved_shapes)
+        self.register_load_state_dict_pre_hook(take_saved_shapes)
 
     def __iter__(self) -> Iterator[Any]:
         return (stage for stage, used in zip(self.stages, self.in_use, strict=True) if used)
@@ -112,10 +116,10 @@ class Chain(nn.Module):
             rows = stage.inverse(rows)
         return rows
 
-    def forward(self, rows: Tensor) -> Tensor:
-        """Move rows of shape (n, d) through the stages in use."""
+    def forward(self, rows: Tensor, context: Tensor | None = None) -> Tensor:
+        """Move rows (n, d) through the stages in use. ``context`` holds their kept columns, if those are known."""
         for stage in self:
-            rows = stage(rows)
+            rows = stage.given(rows, context)
         return rows
 
     def advance(self, batch: Batch) -> Batch:
@@ -125,11 +129,11 @@ class Chain(nn.Module):
                 batch = stage.advance(batch)
         return batch
 
-    def trace(self, rows: Tensor) -> dict[str, Tensor]:
+    def trace(self, rows: Tensor, context: Tensor | None = None) -> dict[str, Tensor]:
         """The rows after each stage in use, by its name."""
         found: dict[str, Tensor] = {}
         for stage in self:
-            found |= (parts := stage.trace(rows))
+            found |= (parts := stage.trace(rows, context))
             *_, rows = parts.values()
         return found
 
@@ -140,7 +144,7 @@ class Chain(nn.Module):
         self.in_use = state.bool().tolist()
 
 
-def _take_saved_shapes(chain: Chain, state: dict[str, Any], prefix: str, *_: object) -> None:
+def take_saved_shapes(chain: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
     for path, module in chain.named_modules(prefix=prefix.rstrip(".")):
         for name, buffer in module._buffers.items():
             if (saved := state.get(f"{path}.{name}".lstrip("."))) is not None and (

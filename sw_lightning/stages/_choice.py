@@ -30,7 +30,7 @@ class BestOf(Stage):
 
     def fit(self, training: Batch, validation: Batch | None) -> bool:
         makers = [make for make in self._candidates if make is not None]
-        discrepancy, best, least = Discrepancy(training.target), None, None
+        discrepancy, best, least = Discrepancy(training.typical_target()), None, None
         for make in self._candidates:
             stage = None if make is None else make()
             if stage is not None and stage.fit(training, validation) is False:

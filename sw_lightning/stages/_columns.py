@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from sw_lightning.stages._batch import Batch
 from sw_lightning.stages._chain import Stage
@@ -21,6 +22,24 @@ def _levels(rows: int) -> tuple[Tensor, Tensor]:
     reach = -torch.special.ndtri(torch.tensor(min(0.25, 1.5 / rows)))
     scores = (torch.linspace(-1, 1, count) * reach + torch.special.ndtri(even_levels(count)).clamp(-reach, reach)) / 2
     return scores, torch.special.ndtr(scores)
+
+
+def _matched_quantiles(source: Tensor, target: Tensor, rows: int) -> Tensor:
+    """Of two clouds (columns, n), shape (2, columns, K). Away from ties, most are interpolated between a few.
+
+    Close quantiles of few rows would leave ripples in the outputs' density, which a classifier finds.
+    """
+    levels = _levels(rows)[1]
+    found, places = torch.stack([quantiles(source, levels), quantiles(target, levels)]), torch.arange(len(levels))
+    tied = (found.diff() == 0).any(0)
+    measured = pad(tied, (1, 0)) | pad(tied, (0, 1))
+    measured[:, torch.linspace(0, len(levels) - 1, round(1.2 * rows ** (1 / 3)) + 1).round().long()] = True
+    before, after = (
+        places.where(measured, 0).cummax(1).values,
+        places.where(measured, len(levels)).flip(1).cummin(1).values.flip(1),
+    )
+    low, high = (found.gather(2, one.expand_as(found)) for one in (before, after))
+    return low.lerp(high, ((places - before) / (after - before).clamp_min(1)).to(found))
 
 
 def _least(target: Tensor) -> Tensor:
@@ -59,8 +78,8 @@ class ColumnStage(Stage):
     def refit(self, rows: Batch) -> None:
         source, target = (cloud.T.contiguous() for cloud in rows.unweighted()[:2])
         n, m = len(rows.source), len(rows.target)
-        levels, grid = _levels(min(n, m))[1], even_levels(200)
-        self.functions.knots = knots(quantiles(source, levels), quantiles(target, levels), _END_SPAN)
+        (starts, ends), grid = _matched_quantiles(source, target, min(n, m)), even_levels(200)
+        self.functions.knots = knots(starts, ends, _END_SPAN)
         ours, theirs = quantiles(source, grid), quantiles(target, grid)
         below = [torch.searchsorted(one, theirs, right=True) / len(grid) for one in (ours, theirs)]
         differs = (below[0] - below[1]).abs().amax(1) > _SURE_GAP * (1 / n + 1 / m) ** 0.5
@@ -97,15 +116,16 @@ class NormalScoresStage(Stage):
 
     def _fit_columns(self, rows: Batch) -> Callable[[Batch], Batch]:
         source, target = rows.unweighted()[:2]
-        scores, levels = _levels(min(len(rows.source), len(rows.target)))
+        scores, levels = _levels(count := min(len(rows.source), len(rows.target)))
         ends, scores = quantiles(target.T, levels), scores.expand(target.shape[1], -1)
+        if self.into is not None:
+            starts, ends = _matched_quantiles(source.T, target.T, count)
+            self.into.knots = knots(starts, scores, _END_SPAN)
         self.out.knots, self.least, back = (
             knots(scores, ends, _END_SPAN),
             _least(target),
             knots(ends, scores, _END_SPAN),
         )
-        if self.into is not None:
-            self.into.knots = knots(quantiles(source.T, levels), scores, _END_SPAN)
         return lambda given: given._replace(
             source=given.source if self.into is None else self.into(given.source).clamp(-_FAR, _FAR),
             target=interpolated(given.target.T, back[0], back[1]).T.clamp(-_FAR, _FAR),

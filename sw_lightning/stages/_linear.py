@@ -48,12 +48,14 @@ class GaussianStage(Stage):
     def fit(self, training: Batch, validation: Batch | None) -> None:
         self.refit(training)
 
-    def refit(self, rows: Batch) -> None:
+    def refit(self, rows: Batch, stretch: bool = True) -> None:
+        """Without ``stretch`` it is only a shift."""
         moments = fit_moments(rows.source, rows.target, weights=(rows.source_weights, rows.target_weights))
         self.centres = torch.stack(moments.means).float()
         self.units = torch.stack([moments.units, moments.units * moments.varies]).float()
         self.matrix = SymmetricMap(len(moments.units))
-        self.matrix.assign(moments.transport)
+        if stretch:
+            self.matrix.assign(moments.transport)
 
     def forward(self, rows: Tensor) -> Tensor:
         return torch.addcmul(self.centres[1], self.matrix((rows - self.centres[0]) / self.units[0]), self.units[1])

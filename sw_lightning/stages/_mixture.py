@@ -11,10 +11,11 @@ from sw_lightning._gaussians import column_units
 from sw_lightning._numerics import host_double
 from sw_lightning.stages._batch import Batch
 from sw_lightning.stages._chain import Stage
+from sw_lightning.stages._groups import k_means
 from sw_lightning.stages._subspace import Subspace, principal_axes
 
 _PARTS, _LEAST_ROWS, _MOST_ROWS = (1, 2, 4, 8, 16, 32, 48), 40, 20_000
-_K_MEANS_ROUNDS, _ROUNDS = 10, 15
+_ROUNDS = 15
 # Each covariance is drawn towards the parts' common one, as if by this many rows for each dimension.
 _PRIOR_ROWS, _LEAST_VARIANCE = 0.25, 1e-4
 
@@ -31,20 +32,6 @@ class _Mixture(NamedTuple):
             ((rows - mean) @ inverse.T).square().sum(1) for mean, inverse in zip(self.means, inverses, strict=True)
         ]
         return self.shares.log() - self.roots.diagonal(dim1=1, dim2=2).log().sum(1) - torch.stack(distances, 1) / 2
-
-
-def k_means(rows: Tensor, count: int) -> Tensor:
-    """Centres (count, d), by Lloyd's rounds from the seeding of Arthur and Vassilvitskii (2007)."""
-    centres, distances = [], torch.full((len(rows),), 1e30)
-    for _ in range(count):
-        centres.append(rows[torch.multinomial(distances / distances.max().clamp_min(1e-30) + 1e-12, 1)[0]])
-        distances = distances.minimum((rows - centres[-1]).square().sum(1))
-    found = torch.stack(centres)
-    for _ in range(_K_MEANS_ROUNDS):
-        members = one_hot(torch.cdist(rows, found).argmin(1), count).to(rows)
-        sizes = members.sum(0)[:, None]
-        found = torch.where(sizes > 0, members.T @ rows / sizes.clamp_min(1), found)
-    return found
 
 
 def _estimated(rows: Tensor, members: Tensor) -> _Mixture:

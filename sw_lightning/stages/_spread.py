@@ -106,10 +106,10 @@ def _middle_and_width(values: Tensor) -> tuple[Tensor, Tensor]:
 def discrepancy_after_spread(training: Batch) -> Callable[[Batch], float]:
     """The ``Discrepancy`` that validation rows would have after a ``SpreadStage``.
 
-    An earlier stage is judged by this, so that it is not blamed for a fault that is mended later. For the same reason it
-    overlooks columns with ties, which a ``ColumnStage`` restores.
+    An earlier stage is judged by this, so that it is not blamed for a fault that is mended later.
+    For the same reason it overlooks columns with ties, which a ``ColumnStage`` restores.
     """
-    discrepancy, spread = Discrepancy(training.target, ties=False), SpreadStage()
+    discrepancy, spread = Discrepancy(training.typical_target(), ties=False), SpreadStage()
     spread.fit(training, None)
 
     def measure(rows: Batch) -> float:

@@ -42,7 +42,7 @@ class Subspace(nn.Module):
         for name in ("centre", "inlet", "outlet"):
             self.register_buffer(name, torch.empty(0))
 
-    def fit(self, target: Tensor, most: int = _MOST_COMPONENTS) -> None:
+    def fit(self, target: Tensor, most: int = _MOST_COMPONENTS, whitened: bool = True) -> None:
         rows = host_double(bounded(target))
         units, varies, centre = column_units(rows), (rows != rows[0]).any(0), rows.mean(0)
         centred = (rows - centre) / units * varies
@@ -52,7 +52,7 @@ class Subspace(nn.Module):
         count = max(_LEAST_COMPONENTS, min(needed, len(rows) // _ROWS_PER_COMPONENT))
         count = max(1, min(count, int((variances > _LEAST_VARIANCE * variances[0]).sum())))
         variances, axes = variances[:count].clamp_min(1e-12), axes[:, :count] * varies[:, None]
-        scales = variances ** -whitening_power(rows.shape[1])
+        scales = variances ** (-whitening_power(rows.shape[1]) * whitened)
         scales /= (variances * scales.square()).mean().sqrt() * size
         self.centre = centre.float()
         self.inlet, self.outlet = (

@@ -1,0 +1,159 @@
+"""One chain for each batch, which brings it to a common centre."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sw_lightning._checks import as_points
+from sw_lightning._gaussians import column_units
+from sw_lightning._numerics import full_precision
+from sw_lightning._random import derived_generator, sample_rows, seeded
+from sw_lightning.files import Schema
+from sw_lightning.stages._batch import Batch
+from sw_lightning.stages._chain import Chain, take_saved_shapes
+from sw_lightning.stages._kept import KeptStage
+from sw_lightning.stages._linear import GaussianStage
+from sw_lightning.stages._sliced import SlicedStage
+
+_CENTRE_ROWS, _BATCH_ROWS, _ROWS_AT_ONCE = 6000, 6000, 16_384
+_LEAST_SLICED_ROWS, _LEAST_SLICED_OVERLAP, _MOST_STEPS, _REFERENCE_SHARE = 200, 0.5, 27, 0.9
+
+
+class HarmonizingMap(nn.Module):
+    """What a ``Harmonizer`` fits. Each batch has a ``KeptStage`` with free shares and, if they help, sliced steps.
+
+    Batches join a growing centre one by one, the nearest first, and are then fitted again to all the others. With no
+    reference, one last linear map gives the whole the mean and the spread that the batches had on average.
+
+    Args:
+        schema: The features, the kept columns and the batches.
+        seed: Chooses all that is random in a fit.
+
+    Attributes:
+        chains: A ``Chain`` for each of ``schema.batches``.
+        anchor: The number of the batch that the centre grew from.
+    """
+
+    anchor: Tensor
+    centre: Tensor
+    centre_weights: Tensor
+    centre_context: Tensor
+
+    def __init__(self, schema: Schema, seed: int = 0) -> None:
+        super().__init__()
+        self.schema, self.dim, self.seed = schema, schema.dim, seed
+        self.chains, self.common = nn.ModuleList(self._chain() for _ in schema.batches), Chain([GaussianStage()])
+        for name in ("centre", "centre_weights", "centre_context", "anchor"):
+            self.register_buffer(name, torch.empty(0))
+        self.register_load_state_dict_pre_hook(take_saved_shapes)
+
+    def _chain(self) -> Chain:
+        return Chain([KeptStage(self.schema.levels, free=True), SlicedStage(_MOST_STEPS)])
+
+    @torch.no_grad()
+    def fit(
+        self, rows: Tensor, batches: Tensor, context: Tensor, reference: int | None = None, bar: Any = None
+    ) -> None:
+        """Fit to ``rows`` (n, d), their ``batches``' numbers (n,) and their kept columns (n, k).
+
+        ``reference`` is the number of a batch that stays where it is. ``bar`` is a tqdm bar, updated twice a batch.
+        """
+        places = [
+            sample_rows((batches == number).nonzero()[:, 0], _BATCH_ROWS, derived_generator("batch"))
+            for number in range(len(self.chains))
+        ]
+        clouds, contexts, units = (
+            [rows[own] for own in places],
+            [context[own] for own in places],
+            column_units(rows).float(),
+        )
+        sizes = torch.tensor([float(len(cloud)) for cloud in clouds])
+        # The widest of the larger batches is the likeliest to hold every group.
+        widths = torch.stack([(cloud / units).var(0, correction=0).sum() for cloud in clouds]) * (
+            sizes / sizes.median()
+        ).clamp_max(1)
+        first = int(widths.argmax()) if reference is None else reference
+        means = torch.stack([cloud.mean(0) / units for cloud in clouds])
+        order = [number for number in (means - means[first]).norm(dim=1).argsort().tolist() if number != first]
+        self.anchor, moved = torch.tensor(first), {first: clouds[first]}
+        with seeded(self.seed, "harmonize"):
+            for is_last in (False, True)[len(order) == 1 :]:
+                for number in order:
+                    self._set_centre(
+                        {other: own for other, own in moved.items() if other != number}, contexts, reference
+                    )
+                    self.chains[number] = chain = self._fitted(clouds[number], contexts[number], is_last)
+                    moved[number] = chain(clouds[number], contexts[number])
+                    if bar is not None:
+                        bar.update(2 if len(order) == 1 else 1)
+            self._set_centre(moved, contexts, reference)
+        if reference is None:
+            pooled = [_about_one_mean(own) for own in ([moved[number] for number in range(len(clouds))], clouds)]
+            self.common.fit(Batch(*pooled))
+
+    @torch.no_grad()
+    def add(self, name: str, rows: Tensor, context: Tensor) -> None:
+        """Fit a new batch to the stored centre. The others keep their maps."""
+        index = sample_rows(torch.arange(len(rows)), _BATCH_ROWS, derived_generator("batch"))
+        with seeded(self.seed, "harmonize", name):
+            self.chains.append(self._fitted(rows[index], context[index], sliced=True))
+        self.schema = replace(self.schema, batches=[*self.schema.batches, name])
+
+    def _set_centre(self, moved: dict[int, Tensor], contexts: Sequence[Tensor], reference: int | None) -> None:
+        total = sum(map(len, moved.values()))
+        # A batch gives rows by its size, and at least half of an equal part, so that a small one's groups are there.
+        most = {
+            number: max(_CENTRE_ROWS * len(own) // total, _CENTRE_ROWS // (2 * len(moved)))
+            for number, own in moved.items()
+        }
+        if reference is not None:
+            most[reference] = _CENTRE_ROWS
+        index = {number: torch.randperm(len(own))[: most[number]] for number, own in moved.items()}
+        self.centre = torch.cat([moved[number][own] for number, own in index.items()])
+        self.centre_context = torch.cat([contexts[number][own] for number, own in index.items()])
+        is_reference = torch.cat([torch.full((len(own),), number == reference) for number, own in index.items()])
+        others = min(1.0, (1 / _REFERENCE_SHARE - 1) * int(is_reference.sum()) / max(1, int((~is_reference).sum())))
+        self.centre_weights = torch.where(is_reference, 1.0, others or 1.0)
+
+    def _fitted(self, rows: Tensor, context: Tensor, sliced: bool) -> Chain:
+        chain, whole = self._chain(), Batch(rows, self.centre, None, self.centre_weights, context, self.centre_context)
+        (linear, steps), whole = chain.stages, whole.without_far_values()
+        chain.in_use[0] = linear.fit(whole, None)  # type: ignore[operator]
+        if sliced and chain.in_use[0] and len(rows) >= _LEAST_SLICED_ROWS and linear.overlap >= _LEAST_SLICED_OVERLAP:  # type: ignore[operator]
+            chain.in_use[1] = steps.fit(*linear.advance(whole).split())  # type: ignore[operator]
+        return chain
+
+    def forward(self, rows: Tensor, batches: Tensor) -> Tensor:
+        """Harmonise ``rows`` (n, d), given each one's place in ``schema.batches`` (n,). This is what is exported."""
+        moved = rows
+        for number, chain in enumerate(self.chains):
+            moved = torch.where(batches[:, None] == number, chain(rows), moved)
+        return self.common(moved)
+
+    @torch.no_grad()
+    def moved(self, rows: Tensor, batches: Tensor, context: Tensor | None = None) -> Tensor:
+        """The same, but quicker, and using the kept columns (n, k) where they are not NaN."""
+        device = self.centre.device
+        moved = rows.to(device, torch.float32, copy=True)
+        with full_precision(device):
+            for number in batches.unique().tolist():
+                for own in (batches == number).nonzero()[:, 0].split(_ROWS_AT_ONCE):
+                    given = None if context is None else context[own].to(device)
+                    moved[own] = self.common(self.chains[number](moved[own], given))
+        return moved.to(rows.device)
+
+    def predict(self, rows: Any, batch: Iterable[object] | None = None) -> Tensor:
+        """Harmonise a DataFrame, an AnnData or a file, or an array (n, d) with each row's ``batch``."""
+        points = as_points("rows", self.schema.rows(rows))
+        return self.moved(
+            points,
+            self.schema.numbered_batches(self.schema.batch_cells(rows, batch), len(points)),
+            self.schema.context(rows),
+        )
+
+
+def _about_one_mean(clouds: Sequence[Tensor]) -> Tensor:
+    return torch.cat([cloud - cloud.mean(0) for cloud in clouds]) + torch.cat(list(clouds)).mean(0)

@@ -1,0 +1,169 @@
+"""Weights under which each group has the same share of two clouds, found with no labels."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import one_hot
+
+from sw_lightning.stages._batch import Batch
+from sw_lightning.stages._chain import Stage
+from sw_lightning.stages._groups import k_means, touching_groups
+from sw_lightning.stages._linear import GaussianStage
+from sw_lightning.stages._subspace import Subspace
+
+_COMPONENTS, _MOST_ROWS, _ALIGNED_ROWS, _MOST_CLUSTERS, _CLUSTER_ROWS = 30, 2000, 400, 24, 40
+_SHIFTS, _MAPS, _GUESSES, _GUESSES_TRIED = 12, 3, 6, 4
+# Inside a group, a cluster's shares are taken to differ only past this ratio, and this many standard errors.
+_SURE_RATIO, _SURE_ERRORS = 1.6, 3.0
+_COVERED_RATIO, _AS_GOOD, _WHOLE_OVERLAP = 0.08, 0.08, 0.92
+
+
+class _Fit(NamedTuple):
+    centres: Tensor
+    groups: Tensor
+    shares: Tensor
+
+    @property
+    def overlap(self) -> float:
+        return (2 * self.shares.prod(0) / self.shares.sum(0).clamp_min(1e-12)).sum().item()
+
+
+class SharesStage(Stage):
+    """Moves no row, but weights both clouds so that later stages need not turn one group into another.
+
+    It aligns the clouds by a shift, from several starts. Among the shifts that leave the fewest rows with no
+    counterpart, it takes the shortest. It then clusters both clouds together, and gives a group with the shares p and q
+    a common share in proportion to ``p q / (p + q)``. A linear map under those weights refines the alignment.
+    """
+
+    name = "free shares"
+    centres: Tensor
+    groups: Tensor
+    ratios: Tensor
+    forced: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.subspace, self.alignment = Subspace(), GaussianStage()
+        for name in ("centres", "groups", "ratios", "forced"):
+            self.register_buffer(name, torch.empty(0))
+
+    def fit(self, training: Batch, validation: Batch | None) -> None:
+        sample = training.sample(_MOST_ROWS)
+        self.subspace.fit(torch.cat(sample[:2]), _COMPONENTS, whitened=False)
+        rows = sample._replace(source=self.subspace(sample.source), target=self.subspace(sample.target))
+        moved = rows.source + _best_shift(rows)
+        for _ in range(_MAPS):
+            fit = _clustered(rows._replace(source=moved))
+            self.alignment.refit(
+                _weighted(rows._replace(source=moved), fit.centres, _ratios(fit, rows))._replace(source=rows.source)
+            )
+            moved = self.alignment(rows.source)
+        fit = _clustered(rows._replace(source=moved))
+        # A strong stretch is beyond any shift. It is believed only if all of both clouds then match.
+        (whole := GaussianStage()).refit(rows)
+        stretched = _clustered(rows._replace(source=whole(rows.source)))
+        # Two groups that it squeezed into one show only when it is undone.
+        if (
+            stretched.overlap > max(_WHOLE_OVERLAP, fit.overlap)
+            and _clustered(rows._replace(target=whole.inverse(rows.target))).overlap > _WHOLE_OVERLAP
+        ):
+            self.alignment, fit = whole, stretched
+        self.centres, self.groups = fit.centres, fit.groups.float()
+        self.refit(training)
+
+    def refit(self, rows: Batch) -> None:
+        fit = _Fit(self.centres, self.groups.long(), _shares(self._aligned(rows), self.centres))
+        by_group = fit.shares @ one_hot(fit.groups).float()
+        self.ratios, self.forced = _ratios(fit, rows), (by_group[0] - by_group[1]).abs().sum() / 2
+
+    def _aligned(self, rows: Batch) -> Batch:
+        return rows._replace(source=self.alignment(self.subspace(rows.source)), target=self.subspace(rows.target))
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return rows
+
+    def advance(self, batch: Batch) -> Batch:
+        return _weighted(self._aligned(batch), self.centres, self.ratios)._replace(
+            source=batch.source, target=batch.target
+        )
+
+
+def _nearest(rows: Tensor, centres: Tensor) -> Tensor:
+    return torch.cdist(rows.float(), centres.float()).argmin(1)
+
+
+def _weighted(rows: Batch, centres: Tensor, ratios: Tensor) -> Batch:
+    return rows.reweighted(ratios[0][_nearest(rows.source, centres)], ratios[1][_nearest(rows.target, centres)])
+
+
+def _shares(rows: Batch, centres: Tensor) -> Tensor:
+    cells = [_nearest(cloud, centres) for cloud in rows[:2]]
+    return torch.stack([cell.bincount(own, len(centres)) for cell, own in zip(cells, rows.shares(), strict=True)])
+
+
+def _centres(rows: Batch) -> tuple[Tensor, Tensor]:
+    pooled = torch.cat(rows[:2])
+    return pooled, k_means(
+        pooled, max(1, min(_MOST_CLUSTERS, len(pooled) // _CLUSTER_ROWS, min(map(len, rows[:2])) // 8))
+    )
+
+
+def _clustered(rows: Batch) -> _Fit:
+    pooled, centres = _centres(rows)
+    return _Fit(centres, touching_groups(pooled, centres), _shares(rows, centres))
+
+
+def _ratios(fit: _Fit, rows: Batch) -> Tensor:
+    """The source's and the target's weight in each cluster."""
+    shares, same = fit.shares + 1e-7, (fit.groups[:, None] == fit.groups).float()
+    of_cluster, of_group = ((one[1] / one[0]).log() for one in (shares, shares @ same))
+    errors = (sum(own.square().sum() for own in rows.shares()) / shares.mean(0)).sqrt()
+    # Shares that differ mildly inside a group are more likely a distortion, which later stages should undo.
+    is_sure = (of_cluster - of_group).abs() > (_SURE_ERRORS * errors).clamp_min(math.log(_SURE_RATIO))
+    odds = torch.where(is_sure, of_cluster, of_group)
+    return torch.stack([odds.sigmoid(), (-odds).sigmoid()])
+
+
+def _best_shift(rows: Batch) -> Tensor:
+    x, y = rows.unweighted().sample(_ALIGNED_ROWS)[:2]
+    own = torch.cdist(y, y).square()
+    blur = own.where(own > 0, torch.inf).amin(1).nan_to_num(posinf=1.0).median()
+    # Some pair of clusters is likely to be a true one.
+    guesses = (k_means(y, _GUESSES)[None] - k_means(x, _GUESSES)[:, None]).flatten(0, 1)
+    closeness = torch.stack([(-torch.cdist(x + guess, y).square().amin(1) / blur).exp().mean() for guess in guesses])
+    starts = [torch.zeros(x.shape[1]), y.mean(0) - x.mean(0), *guesses[closeness.topk(_GUESSES_TRIED).indices]]
+    shifts: list[Tensor] = []
+    for shift in (_settled(x, y, start, blur) for start in starts):
+        if all((shift - other).square().sum() > blur / 10 for other in shifts):
+            shifts.append(shift)
+    if len(shifts) == 1:
+        return shifts[0]
+    covered = [_covered(rows._replace(source=rows.source + shift)) for shift in shifts]
+    good = [shift for shift, share in zip(shifts, covered, strict=True) if share >= max(covered) - _AS_GOOD]
+    return min(good, key=lambda shift: shift.norm().item())
+
+
+def _settled(x: Tensor, y: Tensor, shift: Tensor, blur: Tensor) -> Tensor:
+    """Climb to the nearest shift at which many pairs of rows are close. Far pairs have no pull."""
+    for _ in range(_SHIFTS):
+        distances = torch.cdist(x + shift, y).square()
+        pulls = (
+            (-distances / blur.maximum(distances.amin(1).quantile(0.1)).clamp_min(1e-12))
+            .flatten()
+            .softmax(0)
+            .view_as(distances)
+        )
+        shift = pulls.sum(0) @ y - pulls.sum(1) @ x
+    return shift
+
+
+def _covered(rows: Batch) -> float:
+    """The share of one cloud that lies in clusters with rows of the other, for the cloud where that is greater.
+
+    It must not favour a large group of the other cloud over a small one.
+    """
+    shares = _shares(rows, _centres(rows)[1])
+    return shares.minimum(shares.flip(0) / _COVERED_RATIO).sum(1).max().item()
