@@ -9,6 +9,7 @@ from sw_lightning import __version__
 RECIPES = {
     "translate": ("ffhq_translate", "train a translator between two sets of rows or pictures"),
     "generate": ("ffhq_generate", "train a generator of rows or pictures"),
+    "harmonize": ("harmonize_batches", "remove the differences between any number of batches"),
     "apply": ("apply_run", "use a finished run on new data"),
     "export": ("export_run", "write a run's model as .pt2, .onnx or .cube"),
     "compare": ("compare_sets", "test whether two unlabelled sets are the same"),

@@ -63,7 +63,7 @@ def estimator_for(options: Options, task: str) -> Translator | Synthesizer:
 def network_data(options: Options, task: str, **given: Any) -> CloudsDataModule:
     """The user's own clouds, or else latents in the FFHQ layout."""
     clouds = {"source": None if task == "generate" else options.source, "target": options.target} | given
-    settings = {"held_out": options.held_out, "choice": column_choice(options)}
+    settings = {"held_out": options.held_out, "choice": column_choice(options), "keep": options.get("keep")}
     data = CloudsDataModule(**clouds, **settings)
     if all(cloud is None for cloud in clouds.values()):
         data = FFHQLatentsDataModule(

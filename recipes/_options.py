@@ -11,13 +11,14 @@ from sw_lightning.slicers import slicer_names
 COLUMN_FLAGS = ("columns", "ignore", "label", "encoding", "header")
 
 
-def base_parser(name: str, description: str | None) -> ArgumentParser:
+def base_parser(name: str, description: str | None, accelerator: bool = True) -> ArgumentParser:
     parser = ArgumentParser(prog=f"sw-lightning {name}", description=description, print_config=None)
     parser.add_argument("--config", action="config", help="a YAML file of settings, such as a run's config.yaml")
     parser.add_argument("--out", type=str | None, help=f"the run's folder; by default a new one under runs/{name}")
     parser.add_argument("--overwrite", action="store_true", help="replace the run in --out")
     parser.add_argument("--seed", type=int, default=0, help="chooses everything that is random")
-    add_accelerator_flag(parser)
+    if accelerator:
+        add_accelerator_flag(parser)
     return parser
 
 
@@ -31,6 +32,10 @@ def add_column_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--label", help="the column of labels")
     parser.add_argument("--encoding", help="a text table's, such as cp1252; by default it is recognised")
     parser.add_argument("--header", type=bool | None, help="whether a first row of numbers names the columns")
+
+
+def add_keep_flag(parser: ArgumentParser) -> None:
+    parser.add_argument("--keep", nargs="+", help="columns, such as a class or an age, in which matched rows are alike")
 
 
 def column_choice(options: Options) -> ColumnChoice:

@@ -14,9 +14,11 @@ from sw_lightning.trained import apply
 @console()
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = ArgumentParser(prog="sw-lightning apply", description=__doc__, print_config=None)
-    parser.add_argument("run", help="the folder of a translate, generate or color run")
+    parser.add_argument("run", help="the folder of a translate, generate, harmonize or color run")
     parser.add_argument("--input", help="a file of rows, a picture, or a folder of pictures")
-    parser.add_argument("--output", required=True, help="a .npy, .csv, .tsv or .parquet file, a picture, or a folder")
+    parser.add_argument(
+        "--output", required=True, help="a .npy, .csv, .tsv, .parquet or .h5ad file, a picture, or a folder"
+    )
     parser.add_argument("--count", type=int | None, help="the number of samples, for a generator")
     parser.add_argument("--strength", type=float | None, help="the share of the way to move, from 0 to 1")
     parser.add_argument(

@@ -7,7 +7,13 @@ from sw_lightning._runs._files import DECODER
 from sw_lightning.estimators import Translator
 from sw_lightning.recipes._console import console
 from sw_lightning.recipes._network_task import add_network_flags, add_report_flags, train_network
-from sw_lightning.recipes._options import add_column_flags, add_slicer_flags, add_training_flags, base_parser
+from sw_lightning.recipes._options import (
+    add_column_flags,
+    add_keep_flag,
+    add_slicer_flags,
+    add_training_flags,
+    base_parser,
+)
 from sw_lightning.recipes._run import Run
 
 
@@ -19,6 +25,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
         "--source", type=str | None, help="your own source, a file or a folder of pictures, in place of --data"
     )
     parser.add_argument("--target", type=str | None, help="your own target")
+    parser.add_argument(
+        "--shares",
+        choices=["equal", "free"],
+        default="equal",
+        help="free lets groups have different shares in the two sets",
+    )
+    add_keep_flag(parser)
     add_network_flags(parser)
     add_column_flags(parser)
     add_slicer_flags(parser, default=None)

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from sw_lightning.estimators import Report, Synthesizer, Translator
+    from sw_lightning.estimators import Harmonizer, Report, Synthesizer, Translator
     from sw_lightning.labelled import dataset_distance, dataset_distance_matrix
     from sw_lightning.loss import SlicedWassersteinLoss, sliced_wasserstein
     from sw_lightning.metrics import c2st, compare
@@ -29,6 +29,7 @@ __all__ = [
     "DatasetFlow",
     "DivergenceError",
     "GaussianMap",
+    "Harmonizer",
     "ParticleFlow",
     "Report",
     "ResidualTranslator",

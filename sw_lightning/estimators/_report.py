@@ -25,7 +25,8 @@ _NAMES = {
     "model": "this model",
     "real_rows": "real rows",
 }
-_MEASURES = {"c2st": "C2ST", "w2": "W2", "sw2": "SW2", "worst_column": "worst column"}
+_MEASURES = {"c2st": "C2ST", "w2": "W2", "sw2": "SW2", "worst_column": "worst column", "kept": "kept", "apart": "apart"}
+_IDENTITY_NOISE, _MOST_NAMED_COLOURS = 0.05, 10
 
 
 class Figures(NamedTuple):
@@ -53,6 +54,20 @@ class Figures(NamedTuple):
         return Quality(*self[:7]).worse_than(Quality(*other[:7]))
 
 
+class Identity(NamedTuple):
+    """Whether rows stayed who they were. A figure is None where it could not be measured.
+
+    Attributes:
+        kept: ``kept_share``. Higher is better.
+        apart: ``apart``, which is best at 0.5.
+        explained: For a harmoniser, the ``batch_share`` after the kept columns and the labels. It is best at 0.
+    """
+
+    kept: float | None
+    apart: float | None
+    explained: float | None = None
+
+
 class StageResult(NamedTuple):
     """One stage of a map.
 
@@ -77,6 +92,7 @@ class Report:
         worst_column_name: The column that is furthest from the target's.
         kept_step: The step whose weights validation chose.
         notes: What else the user should know, such as values that lie far from the others.
+        identities: An ``Identity`` for some of those lines, if rows have labels. A harmoniser has only these.
         points: Some rows of each cloud in the principal plane, by name, for ``plot``.
     """
 
@@ -85,28 +101,43 @@ class Report:
     worst_column_name: str = ""
     kept_step: int | None = None
     notes: Sequence[str] = ()
+    identities: Mapping[str, Identity] = field(default_factory=dict)
     points: Mapping[str, np.ndarray] = field(default_factory=dict, compare=False)
 
     @property
     def worse_than(self) -> dict[str, list[str]]:
         """The measures in which the model is behind, by the baseline that is ahead."""
         rivals = {name: one for name, one in self._in_order().items() if name not in ("model", "real_rows")}
-        return {name: behind for name, one in rivals.items() if (behind := self.qualities["model"].worse_than(one))}
+        behind = {name: self.qualities["model"].worse_than(one) for name, one in rivals.items()}
+        for name, one in self.identities.items():
+            model = self.identities["model"]
+            gaps = {"kept": (one.kept or 0) - (model.kept or 0), "apart": (model.apart or 0) - max(0.5, one.apart or 0)}
+            if name != "real_rows":
+                behind[name] = behind.get(name, []) + [
+                    measure for measure, gap in gaps.items() if gap > _IDENTITY_NOISE
+                ]
+        return {name: measures for name, measures in behind.items() if measures}
 
     @property
     def verdict(self) -> str:
         """What the figures come to, in a few sentences."""
-        lines, model = [], self.qualities["model"]
-        if model.c2st is None:
+        lines, model = [], self.qualities.get("model")
+        if not (model or self.identities):
+            return "\n".join([*self.notes, "No rows were held out, so nothing was measured."])
+        if model and model.c2st is None:
             lines.append("A classifier's accuracy needs 30 held-out rows of each cloud; --held-out keeps more.")
         if self.kept_step == 0:
             lines.append("The network did not improve on its start for the validation rows, so it is left out.")
         for name, measures in self.worse_than.items():
-            close = measures == ["c2st"] and (model.c2st_low or 0) <= (self.qualities[name].c2st or 0)
+            close = (
+                model is not None and measures == ["c2st"] and (model.c2st_low or 0) <= (self.qualities[name].c2st or 0)
+            )
             *others, last = (_MEASURES[measure] for measure in measures)
             rival = _NAMES[name] + " rows" * (name == "start")
             listed = f"{', '.join(others)} and {last}" if others else last
             lines.append(f"This model is worse than the {rival} in {listed}{', though within its interval' * close}.")
+        if any("kept" in measures for measures in self.worse_than.values()):
+            lines.append("Rows have lost their class. If the classes' shares differ, name their column with --keep.")
         return "\n".join([*self.notes, *lines, *["No baseline is ahead of this model."] * (not self.worse_than)])
 
     def _in_order(self) -> dict[str, Figures]:
@@ -154,7 +185,10 @@ class Report:
                 [name, _figure(found.c2st, ".1%"), _figure(gain, "+.1f"), _figure(found.displacement), f"{seconds:.1f}"]
             )
             before = found
-        return [main, *[stages] * bool(self.stages)]
+        who = [["Who each row is", "kept", "apart, 50% is best", "batches explain"]]
+        who += [[_NAMES[name], *(_figure(part, ".1%") for part in one)] for name, one in self.identities.items()]
+        who = [cells[: 4 if any(row[3] for row in who[1:]) else 3] for cells in who]
+        return [table for table in (main, who, stages) if len(table) > 1]
 
     def __str__(self) -> str:
         return "\n\n".join([*map(_as_text, self._tables()), self.verdict])
@@ -170,7 +204,12 @@ class Report:
         return "\n".join([*(f"<table>{table}</table>" for table in tables), *verdict])
 
     def plot(self) -> "Figure":
-        """A matplotlib figure of the clouds in their principal plane, and of each line's C2ST with its interval."""
+        """A matplotlib figure of the clouds in their principal plane, and of each line's C2ST with its interval.
+
+        If rows have labels or batches, it shows them before and after instead, coloured by each of those.
+        """
+        if "before" in self.points:
+            return _before_and_after(self.points)
         figure = new_figure(3.2 * len(self.points) + 4.4, 3.3)
         clouds, bars = figure.subfigures(1, 2, width_ratios=[3.2 * len(self.points) + 0.01, 4.4])
         if self.points:
@@ -191,7 +230,11 @@ class Report:
 
     def summary(self) -> dict[str, Any]:
         """The report's part of ``summary.json``."""
-        found = self.qualities
+        found, model = self.qualities, self.identities.get("model")
+        shared = {"notes": list(self.notes), "worse_than": self.worse_than, **(model._asdict() if model else {})}
+        shared["identities"] = {name: one._asdict() for name, one in self.identities.items()}
+        if not found:
+            return shared
         marks = {
             f"{measure}_{mark}": getattr(found[name], measure)
             for mark, name in (("start", "start"), ("floor", "real_rows"))
@@ -201,15 +244,14 @@ class Report:
         return (
             found["model"]._asdict()
             | marks
+            | shared
             | {
                 "worst_column_name": self.worst_column_name,
                 "kept_step": self.kept_step,
-                "notes": list(self.notes),
                 "untranslated": found["start"]._asdict() if "start" in found else None,
                 "baselines": {
                     name: one._asdict() for name, one in self._in_order().items() if name not in ("model", "start")
                 },
-                "worse_than": self.worse_than,
                 "stages": [
                     {"name": name, "seconds": round(seconds, 2), "quality": one and one._asdict()}
                     for name, seconds, one in self.stages
@@ -220,8 +262,10 @@ class Report:
     @classmethod
     def read(cls, summary: Mapping[str, Any], points: bytes | None = None) -> Self | None:
         """The report in a run's summary, with the contents of its ``report.npz``. None if it has none."""
+        identities = {name: Identity(**one) for name, one in summary.get("identities", {}).items()}
+        shown = {} if points is None else dict(np.load(io.BytesIO(points)))
         if "baselines" not in summary:
-            return None
+            return cls({}, notes=summary["notes"], identities=identities, points=shown) if "notes" in summary else None
         lines = {"model": summary, "start": summary.get("untranslated"), **summary["baselines"]}
         if "untranslated" not in summary and "c2st_start" in summary:
             lines["start"] = {name: summary.get(f"{name}_start") for name in Figures._fields} | {"displacement": 0.0}
@@ -234,7 +278,8 @@ class Report:
             summary["worst_column_name"],
             summary["kept_step"],
             summary.get("notes", []),
-            points={} if points is None else dict(np.load(io.BytesIO(points))),
+            identities,
+            shown,
         )
 
     def log(self, logger: Any, step: int) -> None:
@@ -251,6 +296,22 @@ class Report:
         if add_text := getattr(getattr(logger, "experiment", None), "add_text", None):
             add_text("report", "\n".join(f"    {line}" for line in str(self).splitlines()), step)
         logger.finalize("success")
+
+
+def _before_and_after(points: Mapping[str, np.ndarray]) -> "Figure":
+    colours = {name: classes for name, classes in points.items() if name.startswith("by ")}
+    figure = new_figure(8.5, 3.4 * len(colours))
+    for panels, (name, classes) in zip(
+        figure.subplots(len(colours), 2, sharex=True, sharey=True, squeeze=False), colours.items(), strict=True
+    ):
+        names, places = np.unique(classes, return_inverse=True)
+        for axes, stage in zip(panels, ("before", "after"), strict=True):
+            axes.scatter(*points[stage].T, s=6, c=[f"C{place % 10}" for place in places], linewidths=0)
+            axes.set(title=f"{stage}, {literal(name)}", xticks=[], yticks=[])
+        if len(names) <= _MOST_NAMED_COLOURS:
+            marks = [axes.scatter([], [], c=f"C{place % 10}") for place in range(len(names))]
+            axes.legend(marks, [f" {literal(one)}" for one in names], loc="center left", bbox_to_anchor=(1, 0.5))
+    return figure
 
 
 def _quality(figures: Mapping[str, Any]) -> Figures:

@@ -1,6 +1,7 @@
 """Every fit is a run. One that was given no folder is made in a temporary one, and then kept in memory."""
 
 import json
+import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -13,13 +14,14 @@ import torch
 from lightning.pytorch.utilities.seed import isolate_rng
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
+from torch import Tensor
 
 from sw_lightning._paths import FileName
 from sw_lightning._runs._files import CHECKPOINT, CONFIG, SUMMARY, Record
 from sw_lightning._runs._messages import quiet_lightning
 from sw_lightning._runs._run import RunFolder
 from sw_lightning.estimators._report import POINTS, Report
-from sw_lightning.files import ColumnChoice
+from sw_lightning.files import ColumnChoice, Points, Schema, is_frame
 from sw_lightning.modules import Method
 from sw_lightning.slicers import Slicer, describe_slicer
 from sw_lightning.trained import SavedRun
@@ -35,16 +37,28 @@ class StoredEstimator(BaseEstimator):
     def _choice(self) -> ColumnChoice:
         return ColumnChoice(**{one.name: getattr(self, one.name) for one in fields(ColumnChoice)})
 
+    def _choice_for_new_rows(self, schema: Schema) -> ColumnChoice:
+        """Named features are found by their names. Others are chosen as they were for the fit."""
+        choice = self._choice()
+        return ColumnChoice(encoding=choice.encoding, header=choice.header) if schema.columns else choice
+
     def _as_flags(self) -> dict[str, Any]:
         """The arguments as ``config.yaml`` holds them. Objects of the user's are only named."""
-        flags = {name: value for name, value in self.get_params(deep=False).items() if name != "progress"}
+        flags = {name: value for name, value in self.get_params(deep=False).items() if name not in ("progress", "key")}
         if isinstance(slicer := flags.get("slicer"), Slicer):
             own = f"{type(slicer).__module__}:{type(slicer).__name__}", None
             flags["slicer"], flags["slicer_options"] = describe_slicer(slicer) or own
         for name in ("columns", "ignore", "keep"):
             if flags.get(name) is not None:
                 flags[name] = list(map(str, [flags[name]] if np.isscalar(flags[name]) else flags[name]))
-        return json.loads(json.dumps(flags, default=lambda one: one.name if isinstance(one, Method) else one.tolist()))
+        return json.loads(
+            json.dumps(
+                flags,
+                default=lambda one: (
+                    one.name if isinstance(one, Method) else one.tolist() if hasattr(one, "tolist") else str(one)
+                ),
+            )
+        )
 
     @contextmanager
     def _running(self, run: RunFolder | None) -> Iterator[RunFolder]:
@@ -98,3 +112,15 @@ class StoredEstimator(BaseEstimator):
         estimator = cls(**known | ({} if preset is None else {"preset": preset}))
         estimator._take(saved.folder, saved.model(preset))
         return estimator
+
+
+def kind_of(rows: Points) -> str:
+    return (
+        "frame"
+        if is_frame(rows)
+        else "tensor"
+        if isinstance(rows, Tensor)
+        else "file"
+        if isinstance(rows, str | os.PathLike)
+        else "array"
+    )

@@ -1,6 +1,5 @@
 """What ``Translator`` and ``Synthesizer`` share: their arguments, and the job from rows to a report."""
 
-import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from copy import copy
@@ -26,9 +25,9 @@ from sw_lightning.callbacks import DistanceMonitor, ESSFCallback, SamplePictures
 from sw_lightning.datamodules import CloudsDataModule
 from sw_lightning.estimators._measuring import measured
 from sw_lightning.estimators._report import POINTS
-from sw_lightning.estimators._stored import StoredEstimator
+from sw_lightning.estimators._stored import StoredEstimator, kind_of
 from sw_lightning.estimators._workers import other_ranks
-from sw_lightning.files import Points, is_frame
+from sw_lightning.files import Points
 from sw_lightning.modules import Method
 from sw_lightning.slicers import Slicer, make_slicer
 
@@ -111,6 +110,9 @@ class TrainingEstimator(StoredEstimator):
     def _module_arguments(self) -> dict[str, Any]:
         return {}
 
+    def _module_arguments_for(self, data: CloudsDataModule) -> dict[str, Any]:
+        return {}
+
     def _held_out_inputs(self, data: CloudsDataModule, module: Any) -> Tensor:
         raise NotImplementedError
 
@@ -130,14 +132,16 @@ class TrainingEstimator(StoredEstimator):
         own: Any = given.settled()
         kind = "array" if run is None else None
         if not isinstance(target, CloudsDataModule):
-            kind = _kind_of(target)
-            target = CloudsDataModule(source, target, held_out=own.held_out, choice=own._choice())
+            kind = kind_of(target)
+            target = CloudsDataModule(
+                source, target, held_out=own.held_out, choice=own._choice(), keep=getattr(own, "keep", None)
+            )
         target.setup()
         data = copy(target)
         data.batch_size, data.steps_per_epoch, data.seed = own.batch_size, own.eval_every, own.seed
         with self._running(run) as folder:
             folder.record.columns, folder.record.kind = data.columns, kind
-            module = own.build_module(data.schema.dim)
+            module = own.build_module(data.schema.dim, **own._module_arguments_for(data))
             held = None if data.source is None else data.source.held_out, data.target.held_out
             pictures = SamplePictures(*held, decoder, (decoder_range[0], decoder_range[1]))
             pictures.images(module)  # a decoder that does not fit fails now
@@ -186,15 +190,3 @@ class TrainingEstimator(StoredEstimator):
         for logger in trainer.loggers:
             report.log(logger, trainer.global_step)
         run.finish(data.name, results | report.summary(), str(report))
-
-
-def _kind_of(rows: Points) -> str:
-    return (
-        "frame"
-        if is_frame(rows)
-        else "tensor"
-        if isinstance(rows, Tensor)
-        else "file"
-        if isinstance(rows, str | os.PathLike)
-        else "array"
-    )

@@ -1,5 +1,6 @@
 """The translator as an estimator."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -14,7 +15,7 @@ from sw_lightning._checks import as_points
 from sw_lightning._runs._run import RunFolder
 from sw_lightning.datamodules import CloudsDataModule
 from sw_lightning.estimators._training import COMMON_OUTPUTS, TrainingEstimator
-from sw_lightning.files import Points, is_frame
+from sw_lightning.files import Points, is_frame, listed
 from sw_lightning.modules import ResidualTranslator
 
 
@@ -63,6 +64,9 @@ class Translator(ColumnsAsGiven, TrainingEstimator):
         accelerator: "auto", "cpu" or "cuda".
         seed: Chooses everything that is random, apart from the held-out rows.
         progress: Show a progress bar.
+        shares: "free" lets groups of rows have different shares in the two clouds, with no labels.
+        keep: Columns of categories or numbers. Rows are matched only with rows alike in them. Gaps are allowed, and
+            ``transform`` uses these columns where new rows have them.
 
     Attributes:
         module_: After ``fit``, the trained ``ResidualTranslator``.
@@ -71,6 +75,9 @@ class Translator(ColumnsAsGiven, TrainingEstimator):
     """
 
     recipe, outputs, module_type = "translate", ("translated.npy", *COMMON_OUTPUTS), ResidualTranslator
+
+    shares: str = "equal"
+    keep: Sequence[str] | None = None
 
     def fit(self, source: Points | CloudsDataModule, target: Points | None = None, **command: Any) -> Self:
         """Train, and measure the result on held-out rows.
@@ -93,16 +100,28 @@ class Translator(ColumnsAsGiven, TrainingEstimator):
         """Translate rows (n, d). They come back as the same kind, and a DataFrame keeps its index and other columns."""
         check_is_fitted(self)
         schema, rows = self.module_.schema, self._as_named(rows)
-        choice = None if schema.columns else self._choice()
-        return schema.restore(self.module_.predict(as_points("rows", schema.rows(rows, choice))), rows, choice)
+        choice = self._choice_for_new_rows(schema)
+        return schema.restore(
+            self.module_.predict(as_points("rows", schema.rows(rows, choice)), schema.context(rows)), rows, choice
+        )
 
     def _take(self, folder: Path, module: Any) -> None:
         super()._take(folder, module)
         self._note_columns(module.schema.columns, module.dim)
+
+    def _module_arguments(self) -> dict[str, Any]:
+        return {"shares": self.shares}
+
+    def _module_arguments_for(self, data: CloudsDataModule) -> dict[str, Any]:
+        if listed(self.keep) != data.keep:
+            raise ValueError(f"keep={self.keep} differs from the datamodule's keep={data.keep}; give both the same")
+        return {"keep": data.schema.kept or None}
 
     def _held_out_inputs(self, data: CloudsDataModule, module: Any) -> Tensor:
         assert data.source is not None
         return data.source.held_out
 
     def _save_outputs(self, run: RunFolder, data: CloudsDataModule, module: Any) -> None:
-        run.save_array("translated.npy", module.predict(self._held_out_inputs(data, module)))
+        run.save_array(
+            "translated.npy", module.predict(self._held_out_inputs(data, module), data.context("source").held_out)
+        )

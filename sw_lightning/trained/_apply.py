@@ -10,16 +10,17 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from sw_lightning._checks import check_count, check_strength
+from sw_lightning._checks import as_tensor, check_count, check_strength
 from sw_lightning._paths import FileName, split_key
 from sw_lightning.color import Look
 from sw_lightning.encoders import Encoder, PCAEncoder, encode_pictures, read_pictures
-from sw_lightning.files import ColumnChoice, is_picture, map_file, picture_files, read_photo, write_rows
+from sw_lightning.files import Cells, ColumnChoice, is_picture, map_rows, picture_files, read_photo, write_rows
 from sw_lightning.modules import ResidualTranslator, SWGenerator
+from sw_lightning.stages import HarmonizingMap
 from sw_lightning.trained._picture_output import as_images, wants_pictures, write_pictures
 from sw_lightning.trained._run import SavedRun
 
-RowMap = Callable[[np.ndarray], np.ndarray]
+RowMap = Callable[..., np.ndarray]
 _PICTURES_AT_ONCE, _SAMPLES_AT_ONCE = 32, 8192
 
 
@@ -40,9 +41,9 @@ def apply(
     """Translate or recolour ``source``, or draw samples, in bounded memory. A failure leaves no output.
 
     Args:
-        run: The folder of a translate, generate or color run.
+        run: The folder of a translate, generate, harmonize or color run.
         source: A file of rows, a picture, or a folder of pictures. None for a generator.
-        output: A .npy, .csv, .tsv or .parquet file for rows, and a picture or a folder for pictures.
+        output: A .npy, .csv, .tsv, .parquet or .h5ad file for rows, and a picture or a folder for pictures.
         count: The number of samples that a generator draws.
         strength: The share of the way that rows or colours move, from 0 to 1. None is 1, or a colour run's own.
         keep_luminance: For a colour run. None takes the run's own setting.
@@ -60,16 +61,11 @@ def apply(
     """
     saved, output = SavedRun(run), Path(output).expanduser()
     model = saved.model()
-    if not isinstance(model, ResidualTranslator | SWGenerator | Look):
+    if not isinstance(model, ResidualTranslator | SWGenerator | Look | HarmonizingMap):
         raise ValueError(f"a run of {saved.recipe} moves only its own points; train with translate to get a map")
     _check_arguments(model, source, count, strength, keep_luminance)
+    check_place(source, output, overwrite)
     path = None if source is None else split_key(source)[0]
-    if path is not None and (
-        output.resolve().is_relative_to(path.resolve()) or path.resolve().is_relative_to(output.resolve())
-    ):
-        raise ValueError(f"the output {output} overlaps the input {path}; give another --output")
-    if not overwrite and output.exists() and (output.is_file() or any(output.iterdir())):
-        raise ValueError(f"{output} exists; give --overwrite to replace it, or another --output")
     with tqdm(unit=" rows", delay=1, mininterval=0.2 if sys.stderr.isatty() else 10) as bar:
         if isinstance(model, SWGenerator):
             return _generate(saved, model.to(device), output, count or 0, seed, raw_text, bar)
@@ -80,8 +76,8 @@ def apply(
             return write_pictures(output, list(files), recoloured, bar)
         translator, share = model.to(device), 1.0 if strength is None else strength
 
-        def translate(rows: np.ndarray) -> np.ndarray:
-            moved = translator.predict(rows).numpy()
+        def translate(rows: np.ndarray, cells: Cells | None = None) -> np.ndarray:
+            moved = _moved(translator, rows, cells or {}).numpy()
             if not np.isfinite(moved).all():
                 raise ValueError(
                     f"some of the rows after row {bar.n} translate to values that are not finite; check their units"
@@ -90,16 +86,29 @@ def apply(
 
         if path.is_dir() or is_picture(path):
             return _translate_pictures(saved, translate, path, output, device, bar)
-        return map_file(
-            source,
-            output,
-            _counted(translate, bar),
-            model.dim,
-            saved.columns,
-            choice,
-            raw_text=raw_text,
-            on_start=partial(setattr, bar, "total"),
+        on_start = partial(setattr, bar, "total")
+        return map_rows(
+            source, output, _counted(translate, bar), model.schema, choice, raw_text=raw_text, on_start=on_start
         )
+
+
+def _moved(model: ResidualTranslator | HarmonizingMap, rows: np.ndarray, cells: Cells) -> Tensor:
+    schema = model.schema
+    context = schema.encoded(cells, len(rows))
+    if isinstance(model, ResidualTranslator):
+        return model.predict(rows, context)
+    return model.moved(as_tensor(rows), schema.numbered_batches(schema.batch_cells(cells), len(rows)), context)
+
+
+def check_place(source: FileName | None, output: Path, overwrite: bool) -> None:
+    """Raise if ``apply`` would refuse to write ``output``, because it overlaps ``source`` or is there already."""
+    path = None if source is None else split_key(source)[0]
+    if path is not None and (
+        output.resolve().is_relative_to(path.resolve()) or path.resolve().is_relative_to(output.resolve())
+    ):
+        raise ValueError(f"the output {output} overlaps the input {path}; give another --output")
+    if not overwrite and output.exists() and (output.is_file() or any(output.iterdir())):
+        raise ValueError(f"{output} exists; give --overwrite to replace it, or another --output")
 
 
 def _check_arguments(
@@ -118,8 +127,8 @@ def _check_arguments(
 
 
 def _counted(function: RowMap, bar: tqdm) -> RowMap:
-    def counting(rows: np.ndarray) -> np.ndarray:
-        result = function(rows)
+    def counting(rows: np.ndarray, *cells: Cells) -> np.ndarray:
+        result = function(rows, *cells)
         bar.update(len(rows))
         return result
 

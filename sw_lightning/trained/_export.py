@@ -5,12 +5,14 @@ from copy import deepcopy
 from pathlib import Path
 
 import torch
+from torch import nn
 
 from sw_lightning._atomic import replacing
 from sw_lightning._modes import in_eval_mode
 from sw_lightning._paths import FileName, from_extra
 from sw_lightning.color import Look
 from sw_lightning.modules import ResidualTranslator, SWGenerator
+from sw_lightning.stages import HarmonizingMap
 from sw_lightning.trained._run import Model
 
 
@@ -19,12 +21,14 @@ def export(model: Model, path: FileName) -> None:
 
     The network takes any number of float32 rows, with all scaling inside. A translator's input, "source", has the
     source's columns in their order. A generator's, "noise", is standard normal, of shape (rows, noise_dim).
+    A harmoniser also takes "batch", each row's place in ``schema.batches`` as int64. Kept columns are no input, and are
+    predicted from the rows.
 
     Raises:
         ValueError: If the file's type does not suit the model, or ONNX is wanted without the ``onnx`` extra.
     """
     path = Path(path).expanduser()
-    if not isinstance(model, Look | ResidualTranslator | SWGenerator):
+    if not isinstance(model, Look | ResidualTranslator | SWGenerator | HarmonizingMap):
         raise ValueError("a flow moves only its own points, so it has no map to export; train with translate")
     suffixes = (".cube",) if isinstance(model, Look) else (".pt2", ".onnx")
     if path.suffix.lower() not in suffixes:
@@ -36,16 +40,21 @@ def export(model: Model, path: FileName) -> None:
             _export_network(model, partial)
 
 
-def _export_network(model: ResidualTranslator | SWGenerator, path: Path) -> None:
-    with in_eval_mode(model):
-        forward = deepcopy(model.chain()).cpu().float().requires_grad_(False).eval()
-    example, shapes = (model.example_inputs(4).cpu().float(),), ({0: torch.export.Dim("rows")},)
+def _export_network(model: ResidualTranslator | SWGenerator | HarmonizingMap, path: Path) -> None:
+    if isinstance(model, HarmonizingMap):
+        whole: nn.Module = model
+        inputs = {"source": torch.zeros(4, model.dim), "batch": torch.zeros(4, dtype=torch.int64)}
+    else:
+        with in_eval_mode(model):
+            whole = model.chain()
+        inputs = {"noise" if isinstance(model, SWGenerator) else "source": model.example_inputs(4).cpu().float()}
+    forward, rows = deepcopy(whole).cpu().float().requires_grad_(False).eval(), torch.export.Dim("rows")
+    example, shapes = tuple(inputs.values()), tuple({0: rows} for _ in inputs)
     if path.suffix.lower() == ".pt2":
         with path.open("wb") as file:
             torch.export.save(torch.export.export(forward, example, dynamic_shapes=shapes), file)
         return
     from_extra("onnxscript", "onnx", "export to ONNX")
-    names = ["noise" if isinstance(model, SWGenerator) else "source"]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about torch's own internals
         # The optimiser would fold the scaling into the weights, which rounds columns that lie far from zero.
@@ -53,7 +62,7 @@ def _export_network(model: ResidualTranslator | SWGenerator, path: Path) -> None
             forward,
             example,
             path,
-            input_names=names,
+            input_names=list(inputs),
             output_names=["output"],
             dynamic_shapes=shapes,
             external_data=False,

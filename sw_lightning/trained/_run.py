@@ -1,11 +1,13 @@
 """Opening a run's folder."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from sw_lightning._migration import CHECKPOINT_KEY, check_format
 from sw_lightning._paths import FileName, first_line
 from sw_lightning._runs._files import CHECKPOINT, CONFIG, DECODER, Record, read_config
 from sw_lightning.color import Look
@@ -13,13 +15,15 @@ from sw_lightning.encoders import Encoder, PCAEncoder, pretrained_encoder
 from sw_lightning.files import Schema, names_read_in_format_1
 from sw_lightning.modules import DatasetFlow, Method, ParticleFlow, ResidualTranslator, SWGenerator
 from sw_lightning.slicers import Clouds, Slicer, slicer_names
+from sw_lightning.stages import HarmonizingMap
 
-Model = ResidualTranslator | SWGenerator | Look | ParticleFlow | DatasetFlow
+Model = ResidualTranslator | SWGenerator | Look | ParticleFlow | DatasetFlow | HarmonizingMap
 """What ``load`` returns."""
 
 _MODULES: dict[str, Any] = {
     "translate": ResidualTranslator,
     "generate": SWGenerator,
+    "harmonize": HarmonizingMap,
     "color": ParticleFlow,
     "flow": ParticleFlow,
     "dataset-flow": DatasetFlow,
@@ -34,8 +38,8 @@ def load(run: FileName, preset: Method | None = None) -> Model:
         preset: The ``Method`` that it was trained with, if that is your own. Checkpoints hold no code.
 
     Returns:
-        A ``ResidualTranslator`` to ``predict`` with, an ``SWGenerator`` to ``sample`` from, a colour run's ``Look``, or
-        a flow with its ``particles``.
+        A ``ResidualTranslator`` to ``predict`` with, an ``SWGenerator`` to ``sample`` from, a colour run's ``Look``,
+        a ``HarmonizingMap``, or a flow with its ``particles``.
 
     Raises:
         ValueError: If the folder holds no run, the run trains no model, or its checkpoint is missing or damaged.
@@ -72,6 +76,10 @@ class SavedRun:
             settings, state = dict(checkpoint["hyper_parameters"]), checkpoint["state_dict"]
         except Exception as error:  # torch raises half a dozen kinds
             raise ValueError(f"{path} is damaged ({first_line(error)}); restore it, or train again") from error
+        if self.recipe == "harmonize":
+            check_format(str(path), checkpoint[CHECKPOINT_KEY]["format"])
+            (harmonizing := HarmonizingMap(Schema(**settings["schema"]), settings["seed"])).load_state_dict(state)
+            return harmonizing.eval()
         if settings.get("slicer", "sw").lower() not in slicer_names():
             # Only training needs the user's slicer. Whether it had features shows in the network that it was given.
             settings["slicer"] = Slicer() if "network.1.weight" in state else _WithFeatures()
@@ -81,7 +89,7 @@ class SavedRun:
         module.on_load_checkpoint(checkpoint)
         module.load_state_dict(state)
         if self.recipe in ("translate", "generate") and module.schema.columns is None:
-            module.schema = Schema(module.dim, self.columns)
+            module.schema = replace(module.schema, columns=self.columns)
         if self.recipe != "color":
             return module.eval()
         look = Look.fit(settings["source"], module.particles, module.source_weights, self.settings["smoothing"])

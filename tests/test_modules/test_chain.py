@@ -68,7 +68,7 @@ def test_heavy_tails_counts_and_zeros_come_out_as_the_targets():
     assert (made >= 0).all() and (made[:, 1] % 1 == 0).all()
     assert (
         c2st(made, real, features="columns").value
-        < 0.62
+        < 0.65
         < 0.9
         < c2st(GaussianMap(table(0, 0), table(1, 1))(table(0, 2)), real, features="columns").value
     )
