@@ -23,7 +23,7 @@ def sites(seed: int, count: int = 20, dim: int = 12) -> tuple[pd.DataFrame, np.n
 def clusters(
     seed: int, effect: float, batches: int = 3, rows: int = 900, dim: int = 10, kinds: int = 4
 ) -> pd.DataFrame:
-    """Kinds about 8 standard deviations apart, in unequal shares. Each batch is shifted by ``effect`` times that gap."""
+    """Kinds about 8 standard deviations apart, in unequal shares. Batches are ``effect`` times that far apart."""
     rng = np.random.default_rng(seed)
     centres, parts = 8 * rng.normal(size=(kinds, dim)) / (2 * dim) ** 0.5, []
     for batch in range(batches):

@@ -86,6 +86,10 @@ class Batch(NamedTuple):
         )
         return source / source.sum(), target / target.sum()
 
+    def effective_rows(self) -> float:
+        """The number of equally weighted rows that the smaller cloud is worth (Kish, 1965)."""
+        return min(1 / own.square().sum().item() for own in self.shares()) + 1e-3
+
     def reweighted(self, of_source: Tensor, of_target: Tensor) -> "Batch":
         """The same, with the weights multiplied by these factors, of shapes (n,) and (m,)."""
         source, target = (

@@ -4,6 +4,7 @@ import math
 
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding
 
 from sw_lightning._gaussians import column_units
 from sw_lightning._random import derived_generator, sample_rows
@@ -74,16 +75,18 @@ class Discrepancy:
         if scores.shape[1] < rows.shape[1]:
             rest = ((rows - self._subspace.centre - scores @ self._subspace.outlet) / self._units).norm(dim=1)
             radii.append(rest.clamp_min(1e-3 * (self._subspace.outlet / self._units).norm()))  # less is rounding
-        return [scores, rows[:, self._columns] if len(self._columns) else 0 * rows[:, :1], torch.stack(radii, dim=1)], (
-            -distances / self._blur
-        ).softmax(1)
+        columns = rows[:, self._columns] if len(self._columns) else 0 * rows[:, :1]
+        # The bound keeps out numbers so small that the processor slows down.
+        nearness = ((distances.amin(1, keepdim=True) - distances) / self._blur).clamp_min(-30).softmax(1)
+        return [scores, columns, torch.stack(radii, dim=1)], nearness
 
     def _features(self, rows: Tensor) -> list[Tensor]:
         families, nearness = self._lines(rows)
-        waves = torch.arange(1, _WAVES + 1)
-        found = []
+        waves, angles = torch.arange(1, _WAVES + 1), torch.linspace(0, math.pi, 2 * _RANKS + 1)
+        table, found = torch.cos(angles[:, None] * waves) / waves.sqrt(), []
         for lines, grid in zip(families, self._grids, strict=True):
-            ranks = sum(torch.searchsorted(grid, lines.T.contiguous(), right=side) for side in (False, True))
-            found.append((torch.cos(ranks.T[..., None] * (waves * math.pi / (2 * _RANKS))) / waves.sqrt()).flatten(1))  # type: ignore[attr-defined]
+            # Their sum is twice the rank, with ties at their middle.
+            below, up_to = (torch.searchsorted(grid, lines.T.contiguous(), right=side) for side in (False, True))
+            found.append(embedding((below + up_to).T, table).flatten(1))
         found[1] = torch.cat([found[1], (rows[:, self._whole] % 1 == 0).float()], dim=1)
         return [*found, nearness.nan_to_num()]

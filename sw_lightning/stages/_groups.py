@@ -17,9 +17,9 @@ def k_means(rows: Tensor, count: int) -> Tensor:
         distances = distances.minimum((rows - centres[-1]).square().sum(1))
     found = torch.stack(centres)
     for _ in range(_ROUNDS):
-        members = one_hot(torch.cdist(rows, found).argmin(1), count).to(rows)
-        sizes = members.sum(0)[:, None]
-        found = torch.where(sizes > 0, members.T @ rows / sizes.clamp_min(1), found)
+        nearest = torch.addmm(found.square().sum(1), rows, found.T, alpha=-2).min(1).indices
+        sizes = nearest.bincount(minlength=count)[:, None]
+        found = torch.where(sizes > 0, torch.zeros_like(found).index_add_(0, nearest, rows) / sizes.clamp_min(1), found)
     return found
 
 

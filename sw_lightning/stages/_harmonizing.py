@@ -18,7 +18,7 @@ from sw_lightning.stages._kept import KeptStage
 from sw_lightning.stages._linear import GaussianStage
 from sw_lightning.stages._sliced import SlicedStage
 
-_CENTRE_ROWS, _BATCH_ROWS, _ROWS_AT_ONCE = 6000, 6000, 16_384
+_CENTRE_ROWS, _BATCH_ROWS, _ROWS_AT_ONCE = 5000, 5000, 16_384
 _LEAST_SLICED_ROWS, _LEAST_SLICED_OVERLAP, _MOST_STEPS, _REFERENCE_SHARE = 200, 0.5, 27, 0.9
 
 

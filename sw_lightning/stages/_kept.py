@@ -8,13 +8,13 @@ from torch.nn.functional import one_hot, pad
 
 from sw_lightning.stages._batch import Batch
 from sw_lightning.stages._chain import Stage
-from sw_lightning.stages._linear import GaussianStage
+from sw_lightning.stages._linear import LEAST_STRETCHED_ROWS, GaussianStage
 from sw_lightning.stages._monotone import quantiles
 from sw_lightning.stages._shares import SharesStage
 from sw_lightning.stages._subspace import Subspace
 
 _KNOTS, _BALANCINGS, _LEAST_LOG_WEIGHT, _FLOOR = 6, 40, -14.0, 0.05
-_LEAST_STRETCHED_ROWS, _LEAST_CLASS_ROWS, _MOST_CLASS_MAPS = 30, 60, 32
+_LEAST_CLASS_ROWS, _MOST_CLASS_MAPS = 60, 32
 
 
 class _Columns(Stage):
@@ -187,7 +187,7 @@ class KeptStage(Stage):
         source = rows.source - ((features[0] - own_middle) @ own_slopes).float()
         target = rows.target - ((features[1] - own_middle) @ slopes).float()
         rest = rows._replace(source=source, target=target)
-        self.map.refit(rest, stretch=min(1 / own.square().sum() for own in rows.shares()) >= _LEAST_STRETCHED_ROWS)
+        self.map.refit(rest, stretch=rows.effective_rows() >= LEAST_STRETCHED_ROWS)
         centre = self.map.centres[0]
         gaps = slopes - (self.map(centre + own_slopes.float()) - self.map(centre[None]))
         spreads = (rest.shares()[1] @ (target - self.map.centres[1]).square()).sqrt().double()

@@ -7,6 +7,9 @@ from sw_lightning._gaussians import Symmetric, SymmetricMap, fit_moments
 from sw_lightning.stages._batch import Batch
 from sw_lightning.stages._chain import Stage
 
+# Fewer rows cannot fix a covariance.
+LEAST_STRETCHED_ROWS = 30
+
 
 class ShiftStage(Stage):
     """``T(x) = x + m' - m``, for the two clouds' means."""

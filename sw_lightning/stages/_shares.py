@@ -10,14 +10,14 @@ from torch.nn.functional import one_hot
 from sw_lightning.stages._batch import Batch
 from sw_lightning.stages._chain import Stage
 from sw_lightning.stages._groups import k_means, touching_groups
-from sw_lightning.stages._linear import GaussianStage
+from sw_lightning.stages._linear import LEAST_STRETCHED_ROWS, GaussianStage
 from sw_lightning.stages._subspace import Subspace
 
-_COMPONENTS, _MOST_ROWS, _ALIGNED_ROWS, _MOST_CLUSTERS, _CLUSTER_ROWS = 30, 2000, 400, 24, 40
+_COMPONENTS, _MOST_ROWS, _ALIGNED_ROWS, _MOST_CLUSTERS, _CLUSTER_ROWS = 30, 1500, 300, 24, 40
 _SHIFTS, _MAPS, _GUESSES, _GUESSES_TRIED = 12, 3, 6, 4
 # Inside a group, a cluster's shares are taken to differ only past this ratio, and this many standard errors.
 _SURE_RATIO, _SURE_ERRORS = 1.6, 3.0
-_COVERED_RATIO, _AS_GOOD, _WHOLE_OVERLAP = 0.08, 0.08, 0.92
+_COVERED_RATIO, _AS_GOOD, _WHOLE_OVERLAP = 0.03, 0.08, 0.92
 
 
 class _Fit(NamedTuple):
@@ -57,9 +57,10 @@ class SharesStage(Stage):
         moved = rows.source + _best_shift(rows)
         for _ in range(_MAPS):
             fit = _clustered(rows._replace(source=moved))
-            self.alignment.refit(
-                _weighted(rows._replace(source=moved), fit.centres, _ratios(fit, rows))._replace(source=rows.source)
+            weighted = _weighted(rows._replace(source=moved), fit.centres, _ratios(fit, rows))._replace(
+                source=rows.source
             )
+            self.alignment.refit(weighted, stretch=weighted.effective_rows() >= LEAST_STRETCHED_ROWS)
             moved = self.alignment(rows.source)
         fit = _clustered(rows._replace(source=moved))
         # A strong stretch is beyond any shift. It is believed only if all of both clouds then match.
@@ -107,7 +108,7 @@ def _shares(rows: Batch, centres: Tensor) -> Tensor:
 def _centres(rows: Batch) -> tuple[Tensor, Tensor]:
     pooled = torch.cat(rows[:2])
     return pooled, k_means(
-        pooled, max(1, min(_MOST_CLUSTERS, len(pooled) // _CLUSTER_ROWS, min(map(len, rows[:2])) // 8))
+        pooled, max(1, min(_MOST_CLUSTERS, len(pooled) // _CLUSTER_ROWS, max(8, min(map(len, rows[:2])) // 8)))
     )
 
 
@@ -142,7 +143,9 @@ def _best_shift(rows: Batch) -> Tensor:
     if len(shifts) == 1:
         return shifts[0]
     covered = [_covered(rows._replace(source=rows.source + shift)) for shift in shifts]
-    good = [shift for shift, share in zip(shifts, covered, strict=True) if share >= max(covered) - _AS_GOOD]
+    # If each cloud has groups of its own, a longer shift may cover more by mere chance.
+    enough = max(covered) - _AS_GOOD if max(covered) > 1 - _AS_GOOD else max(covered) / 2
+    good = [shift for shift, share in zip(shifts, covered, strict=True) if share >= enough]
     return min(good, key=lambda shift: shift.norm().item())
 
 
@@ -150,12 +153,9 @@ def _settled(x: Tensor, y: Tensor, shift: Tensor, blur: Tensor) -> Tensor:
     """Climb to the nearest shift at which many pairs of rows are close. Far pairs have no pull."""
     for _ in range(_SHIFTS):
         distances = torch.cdist(x + shift, y).square()
-        pulls = (
-            (-distances / blur.maximum(distances.amin(1).quantile(0.1)).clamp_min(1e-12))
-            .flatten()
-            .softmax(0)
-            .view_as(distances)
-        )
+        width = blur.maximum(distances.amin(1).quantile(0.1)).clamp_min(1e-12)
+        pulls = ((distances.min() - distances) / width).clamp_min(-40).exp()
+        pulls /= pulls.sum()
         shift = pulls.sum(0) @ y - pulls.sum(1) @ x
     return shift
 

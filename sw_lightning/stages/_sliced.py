@@ -18,6 +18,7 @@ from sw_lightning.transport import Matching, slice_costs
 _DIRECTIONS, _ASCENTS, _TURN, _ASCENT_ROWS = 16, 8, 0.3, 2048
 _LEAST_KNOTS, _MOST_KNOTS, _MOST_ROWS, _SHARE_OF_WAY = 3, 48, 20_000, 0.25
 _FIRST_CHECK, _GROWTH, _PATIENCE, _TOLERANCE, _LEAST_GAIN = 8, 1.5, 3, 0.15, 0.02
+_NO_DIFFERENCE = 1.1
 # Ascent sees rows no further than this from the centre, in units of the coordinates' spread.
 _REACH = 30.0
 
@@ -50,6 +51,8 @@ class SlicedStage(Stage):
             return self._keep(list(islice(steps, self._most_steps)))
         measure, first = discrepancy_after_spread(training), self.subspace(validation.source)
         scores, taken, lines = {0: measure(validation)}, [], first.T
+        if scores[0] < _NO_DIFFERENCE:
+            return self._keep([])
         count = _FIRST_CHECK
         while len(taken) < self._most_steps:
             for step in islice(steps, min(count, self._most_steps) - len(taken)):

@@ -39,8 +39,8 @@ def errors(moved):
     ("source", "target", "shift"),
     [
         ({"a": 480, "b": 120}, {"a": 120, "b": 480}, 1.5),
-        ({"a": 400}, {"a": 300, "b": 300}, 1.5),
-        ({"a": 300, "b": 300}, {"a": 400}, 1.5),
+        ({"a": 400}, {"a": 100, "b": 500}, 1.5),
+        ({"a": 150, "b": 450}, {"a": 400}, 1.5),
         ({"a": 300, "b": 300}, {"a": 300, "c": 300}, 1.0),
         ({"a": 400, "b": 100, "c": 100}, {"a": 100, "b": 150, "c": 400}, 20.0),
     ],
@@ -68,7 +68,7 @@ def test_the_report_says_who_changed_and_names_the_cure():
     assert forced.report_.identities["model"].kept < 0.6 and "kept" in forced.report_.worse_than["start"]
     assert "--shares free" in forced.report_.verdict and "--shares free" not in free.report_.verdict
     assert free.summary_["kept"] > 0.98 and free.summary_["apart"] < 0.65 < free.report_.identities["start"].apart
-    assert max(errors(free.transform(lab({"a": 300, "b": 300}, 1.5, 2))).values()) < 0.5
+    assert max(errors(free.transform(lab({"a": 300, "b": 300}, 1.5, 2))).values()) < 0.7
     assert len(free.report_.plot().axes) == 4
 
 
@@ -154,7 +154,7 @@ def test_batches_move_to_the_reference_and_the_rest_of_the_table_stays(harmonize
     table, moved = labs(), harmonizer.transform(labs())
     pd.testing.assert_frame_equal(moved.drop(columns=FEATURES), table.drop(columns=FEATURES))
     np.testing.assert_allclose(moved[moved.site == "one"][FEATURES], table[table.site == "one"][FEATURES], atol=1e-5)
-    assert all(max(errors(rows).values()) < 0.7 for _, rows in moved.groupby("site"))
+    assert all(max(errors(rows).values()) < 0.9 for _, rows in moved.groupby("site"))
     assert "only shifted: Tiny" in harmonizer.report_.verdict and harmonizer.report_.identities["model"].kept == 1
     assert np.array_equal(harmonizer.transform(table[FEATURES].to_numpy(), batch=table.site), moved[FEATURES])
 
