@@ -22,14 +22,12 @@ from sw_lightning.callbacks._base import EitherCallback, log_figure, log_scalars
 from sw_lightning.callbacks._discovery import Samples, find_samples, held_losses
 from sw_lightning.callbacks._estimates import UNASSIGNED, Estimate, Estimates, fixed_clouds
 from sw_lightning.callbacks._findings import Findings
-from sw_lightning.callbacks._graph import reached_leaves
 from sw_lightning.callbacks._lane import Lane, Policy, is_sgd
-from sw_lightning.callbacks._probe import Probe
-from sw_lightning.callbacks._terms import Convention, Term, reported_term
 from sw_lightning.loss import LossRecord, SlicedWassersteinLoss
 from sw_lightning.modules import SWModule
 from sw_lightning.rates import innermost
 from sw_lightning.theory import DimensionEstimator, make_estimator
+from sw_lightning.tracing import Convention, Probe, Term, reached_leaves, reported_term
 
 _INTERVAL, _LONGEST_INTERVAL = 50, 800
 # A young network's curvature changes fastest.

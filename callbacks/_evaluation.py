@@ -14,11 +14,10 @@ from torch import Tensor
 from sw_lightning._checks import as_points, as_tensor, working_dtype
 from sw_lightning._modes import in_eval_mode, same_randomness
 from sw_lightning.callbacks._base import EitherCallback, log_scalars
-from sw_lightning.callbacks._probe import Probe
-from sw_lightning.callbacks._terms import Convention, Term
 from sw_lightning.files import read_points
 from sw_lightning.loss import LossRecord
 from sw_lightning.modules import SWGenerator, SWModule
+from sw_lightning.tracing import Convention, Probe, Term
 
 Maker = Callable[..., Any]
 """Makes samples. It is called with the module, or with nothing if it takes no argument."""

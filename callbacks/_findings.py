@@ -11,9 +11,8 @@ from torch.optim import Optimizer
 from sw_lightning import _distributed as group
 from sw_lightning._numerics import mean_variance, widest_float
 from sw_lightning._paths import first_line
-from sw_lightning.callbacks._graph import Operator, gauss_newton, hessian
-from sw_lightning.callbacks._terms import Term
 from sw_lightning.rates import innermost, slice_curvature, top_eigenpair
+from sw_lightning.tracing import Operator, Term, gauss_newton, hessian
 
 _FIRST_ITERATIONS, _LATER_ITERATIONS = 4, 1
 # SGD is stable on the loss's other terms at the automatic rate, if their top eigenvalue counts this much.

@@ -18,6 +18,7 @@ CORE = [
     "labelled",
     "metrics",
     "rates",
+    "tracing",
     "modules",
     "_runs",
     "trained",

@@ -11,9 +11,9 @@ from torch.autograd import grad
 
 from sw_lightning._checks import working_dtype
 from sw_lightning._numerics import safe_power, unit
-from sw_lightning.callbacks._graph import graph_nodes
-from sw_lightning.callbacks._tracing import Sorted
 from sw_lightning.loss import LossRecord
+from sw_lightning.tracing._graph import graph_nodes
+from sw_lightning.tracing._tracer import Sorted
 from sw_lightning.transport import Matching, line_costs
 
 _ORDERS = (2, 1, 1.5, 3, 4, 5, 6, 8)
@@ -23,6 +23,8 @@ _LEAST_COSINE = 0.6
 
 
 class Convention(NamedTuple):
+    """A term's order ``p``, and whether it takes the p-th ``root``."""
+
     p: float
     root: bool
 
@@ -69,6 +71,7 @@ class Term:
 
 
 def reported_term(record: LossRecord) -> Term:
+    """The term of one of our own losses."""
     return Term(record, [record.value], "our SW loss")
 
 

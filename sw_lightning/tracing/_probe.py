@@ -8,10 +8,10 @@ from torch import Tensor
 
 from sw_lightning._numerics import full_precision
 from sw_lightning._paths import first_line
-from sw_lightning.callbacks._graph import graph_nodes
-from sw_lightning.callbacks._terms import Convention, Term, reported_term, traced_terms
-from sw_lightning.callbacks._tracing import Tracer
 from sw_lightning.loss import LossRecord, watch_losses
+from sw_lightning.tracing._graph import graph_nodes
+from sw_lightning.tracing._terms import Convention, Term, reported_term, traced_terms
+from sw_lightning.tracing._tracer import Tracer
 
 _eager_users: list[ExitStack] = []
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from sw_lightning.callbacks._products import Product, read_product
+from sw_lightning.tracing._products import Product, read_product
 
 # Calls after which a tensor still holds the same projections, at most scaled, shifted or repeated.
 _KEEPING = frozenset(

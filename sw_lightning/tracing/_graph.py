@@ -45,6 +45,7 @@ def gauss_newton(outputs: Sequence[Tensor], weights: Sequence[float], parameters
 
 
 def hessian(loss: Tensor, parameters: Sequence[Tensor]) -> Operator:
+    """The second derivative of ``loss`` in the parameters, as a function from a vector to its product with that."""
     gradients = grad(loss, parameters, create_graph=True, materialize_grads=True)
     return lambda vector: _pull(gradients, parameters, vector)
 
