@@ -1,7 +1,12 @@
 """Measures of how far apart two sets are: torchmetrics classes, a classifier's accuracy, and a permutation test."""
 
 from sw_lightning.metrics._classifier import Accuracy, c2st
-from sw_lightning.metrics._clouds import BuresDistance, SlicedWassersteinDistance, WassersteinDistance
+from sw_lightning.metrics._clouds import (
+    BuresDistance,
+    DebiasedWassersteinDistance,
+    SlicedWassersteinDistance,
+    WassersteinDistance,
+)
 from sw_lightning.metrics._comparison import ColumnDifference, Comparison, compare
 from sw_lightning.metrics._identity import apart, batch_share, kept_share
 from sw_lightning.metrics._labelled import DatasetDistance
@@ -13,6 +18,7 @@ __all__ = [
     "ColumnDifference",
     "Comparison",
     "DatasetDistance",
+    "DebiasedWassersteinDistance",
     "Quality",
     "SlicedWassersteinDistance",
     "WassersteinDistance",

@@ -9,7 +9,13 @@ from sw_lightning._checks import check_count, check_exact_size, check_order
 from sw_lightning._random import capped_rows
 from sw_lightning.loss import sliced_wasserstein
 from sw_lightning.metrics._rows import RowsMetric
-from sw_lightning.transport import covariance_factor, exact_wasserstein, gaussian_cost
+from sw_lightning.transport import (
+    DebiasedDistance,
+    covariance_factor,
+    debiased_wasserstein,
+    exact_wasserstein,
+    gaussian_cost,
+)
 
 
 class CloudMetric(RowsMetric):
@@ -33,6 +39,25 @@ class WassersteinDistance(CloudMetric):
 
     def compute(self) -> Tensor:
         return exact_wasserstein(*(cloud[capped_rows(cloud, self.max_samples)] for cloud in self._clouds()))
+
+
+class DebiasedWassersteinDistance(WassersteinDistance):
+    """``debiased_wasserstein`` of all rows seen, or a sample of them. It is squared, and may be negative.
+
+    Args:
+        max_samples: The most rows of each cloud to use, half of which are in each exact problem.
+
+    Attributes:
+        details: After ``compute``, the ``DebiasedDistance`` with its standard error.
+    """
+
+    plot_lower_bound = None  # type: ignore[assignment]
+    details: DebiasedDistance
+
+    def compute(self) -> Tensor:
+        x, y = self._clouds()
+        self.details = debiased_wasserstein(x, y, self.max_samples)
+        return x.new_tensor(self.details.value)
 
 
 class SlicedWassersteinDistance(CloudMetric):

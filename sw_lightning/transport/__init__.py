@@ -2,6 +2,7 @@
 
 from sw_lightning._checks import MAX_EXACT_PAIRS
 from sw_lightning.transport._bound import wasserstein_bound
+from sw_lightning.transport._debiased import DebiasedDistance, debiased_wasserstein
 from sw_lightning.transport._exact import Plan, exact_wasserstein, optimal_plan
 from sw_lightning.transport._gaussian import covariance_factor, gaussian_cost
 from sw_lightning.transport._gaussian_map import GaussianMap
@@ -11,10 +12,12 @@ from sw_lightning.transport._slices import largest_slice_gap, mean_slice_cost, s
 
 __all__ = [
     "MAX_EXACT_PAIRS",
+    "DebiasedDistance",
     "GaussianMap",
     "Matching",
     "Plan",
     "covariance_factor",
+    "debiased_wasserstein",
     "exact_wasserstein",
     "gaussian_cost",
     "largest_slice_gap",

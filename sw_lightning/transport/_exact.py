@@ -36,6 +36,12 @@ def optimal_plan(
         ValueError: If a cost is not finite.
         RuntimeError: If the solver stops before the optimum.
     """
+    return plan_and_potentials(cost, x_weights, y_weights, max_iterations)[0]
+
+
+def plan_and_potentials(
+    cost: Tensor, x_weights: Tensor | None = None, y_weights: Tensor | None = None, max_iterations: int | None = None
+) -> tuple[Plan, list[Tensor]]:
     import ot  # takes a second, which losses that never call this should not pay
 
     matrix = cost.detach().cpu().double().numpy()
@@ -57,7 +63,8 @@ def optimal_plan(
         raise RuntimeError(f"exact transport did not converge in {limit:,} iterations: {log['warning']}")
     # Masses are differences of rounded sums, so dust may land on far pairs and hide a distance of 0.
     rows, columns = (plan > 1e-14).nonzero()
-    return Plan(torch.from_numpy(rows), torch.from_numpy(columns), torch.from_numpy(plan[rows, columns]))
+    support = Plan(torch.from_numpy(rows), torch.from_numpy(columns), torch.from_numpy(plan[rows, columns]))
+    return support, [torch.from_numpy(log[side] * (high - low)) for side in "uv"]
 
 
 def exact_wasserstein(
