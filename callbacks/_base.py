@@ -55,6 +55,11 @@ class EitherCallback(_Either, ReturnsResults):
         self._expect_results()
 
 
+def can_trace(trainer: Trainer, batches: int) -> bool:
+    """DDP records a static graph in its first backward pass, and would take a probe's for that one."""
+    return batches > 0 or not getattr(trainer.strategy.model, "static_graph", False)
+
+
 def log_scalars(trainer: Trainer, scalars: Mapping[str, float]) -> None:
     """Write to every logger at the current step, and make the values available to other callbacks."""
     trainer.callback_metrics.update({name: torch.tensor(value) for name, value in scalars.items()})

@@ -5,25 +5,41 @@ import statistics
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
 from sw_lightning._checks import as_points
+from sw_lightning._numerics import mean_variance
 from sw_lightning._random import derived_generator, sample_rows
 from sw_lightning.callbacks._base import writers
 from sw_lightning.callbacks._evaluation import EvaluatingCallback, Maker, rows_of
+from sw_lightning.callbacks._schedule import Schedule
 from sw_lightning.metrics import BuresDistance, SlicedWassersteinDistance, WassersteinDistance
 from sw_lightning.rates import DivergenceError
+from sw_lightning.transport import debiased_wasserstein
 
 _MOST_ROWS = 20_000
+_CHARTS = {
+    "1. Distance and its floor: done when they meet": "w2_halves|w2_halves_floor",
+    "2. Spread over the target's: collapsing if it falls below 1": "spread_ratio",
+    "3. Debiased W2 and its error: stuck if level above it": "w2_debiased|w2_debiased_error",
+    "4. SW2": "sw2(_start|_floor|_gaussian_map)?",
+}
 
 
 class DistanceMonitor(EvaluatingCallback):
-    """Logs the rooted ``w2``, ``sw2`` and ``bures`` of a module's outputs, before training and after each epoch.
+    """Logs how far a module's outputs are from their target, in the data's units.
 
-    With no arguments it measures the clouds that the module's SW loss compares, in each epoch's last batches. Those are
-    training rows. Each value has a ``_start`` and, given ``reference``, a ``_floor``: the same measure for real target
-    rows in place of the outputs. Rank 0 computes them from at most 20,000 rows, and every rank gets them, so that
-    ``EarlyStopping("w2")`` and ``ModelCheckpoint(monitor="w2")`` work. Outputs that are not finite score infinity.
+    Stop on ``w2_debiased``, which is ``debiased_wasserstein``: squared, about 0 for a perfect model, and with the
+    standard error ``w2_debiased_error``. The rooted ``w2``, ``sw2`` and ``bures`` are logged too, but in many
+    dimensions ``w2`` prefers a model that has collapsed. ``spread_ratio`` shows that: it is the outputs' standard
+    deviation over the target's. ``w2_halves`` is the rooted W_2 between halves of the two clouds, and
+    ``w2_halves_floor`` that between a cloud's own halves. They meet when training is done.
+
+    With no arguments it measures the clouds that the module's SW loss compares, which are training rows. Each value has
+    a ``_start`` and, given ``reference``, a ``_floor``: the same measure for real target rows in place of the outputs.
+    Rank 0 computes them from at most 20,000 rows, and every rank gets them. If an ``EarlyStopping`` or a
+    ``ModelCheckpoint`` watches one, it is measured afresh for each check. Outputs that are not finite score infinity.
 
     Args:
         source: Held-out rows to translate, shape (n, d), or their file. None for a generator.
@@ -31,7 +47,12 @@ class DistanceMonitor(EvaluatingCallback):
         reference: Other target rows, such as the training ones.
         samples: A function that makes the outputs. It gets the module, if it takes an argument.
         w2_samples: The most rows of each cloud that exact W_2 uses.
+        every_n_epochs: Evaluate after every so many epochs. With no interval, it evaluates at as many epochs' ends as
+            2.5% of the run's time pays for. It always does before training, and after the last epoch.
+        every_n_steps: Evaluate after every so many updates.
     """
+
+    _KEYS = ("w2_debiased", "w2", "sw2", "bures", "w2_debiased_error", "w2_halves", "w2_halves_floor", "spread_ratio")
 
     def __init__(
         self,
@@ -41,14 +62,17 @@ class DistanceMonitor(EvaluatingCallback):
         *,
         samples: Maker | None = None,
         w2_samples: int = 1000,
+        every_n_epochs: int | None = None,
+        every_n_steps: int | None = None,
     ) -> None:
-        super().__init__(source, target, samples)
+        super().__init__(source, target, samples, Schedule(every_n_epochs, every_n_steps))
         self._reference = None if reference is None else as_points("reference", rows_of(reference))
         self._metrics = {
             "w2": WassersteinDistance(w2_samples, sync_on_compute=False),
             "sw2": SlicedWassersteinDistance(sync_on_compute=False),
             "bures": BuresDistance(sync_on_compute=False),
         }
+        self._w2_samples, self._has_spoken = w2_samples, False
         self._marks: dict[str, float] = {}
 
     def measure(self, pl_module: LightningModule) -> dict[str, float]:
@@ -65,36 +89,59 @@ class DistanceMonitor(EvaluatingCallback):
             )
         return {**self._distances(pairs), **self._marks}
 
-    def _distances(self, pairs: list[tuple[Tensor, Tensor]], suffix: str = "") -> dict[str, float]:
-        values: dict[str, list[float]] = {name: [] for name in self._metrics}
-        for pair in pairs:
-            device = pair[0].device if pair[0].is_cuda else "cpu"
-            clouds = [sample_rows(rows, _MOST_ROWS, derived_generator("monitor")).to(device) for rows in pair]
-            for name, metric in self._metrics.items():
-                metric.to(device).update(*clouds)
-                values[name].append(metric.compute().item())
-                metric.reset()
-        return {name + suffix: statistics.mean(found) for name, found in values.items()}
+    def _distances(self, pairs: list[tuple[Tensor, Tensor]]) -> dict[str, float]:
+        found = [self._of_pair(*pair) for pair in pairs]
+        means = {name: statistics.mean(one[name] for one in found) for name in found[0]}
+        return {name: value / (len(found) ** 0.5 if name.endswith("_error") else 1) for name, value in means.items()}
+
+    def _of_pair(self, outputs: Tensor, target: Tensor) -> dict[str, float]:
+        device, values = outputs.device if outputs.is_cuda else "cpu", {}
+        x, y = (sample_rows(rows, _MOST_ROWS, derived_generator("monitor")).to(device) for rows in (outputs, target))
+        for name, metric in self._metrics.items():
+            metric.to(device).update(x, y)
+            values[name] = metric.compute().item()
+            metric.reset()
+        if min(len(x), len(y), self._w2_samples) >= 4:
+            value, error, between, within = debiased_wasserstein(x, y, self._w2_samples)
+            values |= {
+                "w2_debiased": value,
+                "w2_debiased_error": error,
+                "w2_halves": between**0.5,
+                "w2_halves_floor": within**0.5,
+            }
+        return values | {"spread_ratio": (mean_variance(x) / (mean_variance(y) or math.nan)) ** 0.5}
 
     def _evaluate(self, trainer: Trainer, pairs: list[tuple[Tensor, Tensor]], is_start: bool) -> dict[str, float]:
         values = self._distances(pairs)
         if is_start:
-            self._marks = {f"{name}_start": value for name, value in values.items()}
+            self._marks = _marked(values, "_start")
             if self._reference is not None:
                 outputs, target = pairs[0]
                 real = sample_rows(self._reference, len(outputs), derived_generator("floor"))
-                self._marks |= self._distances([(real.to(outputs.device), target)], "_floor")
+                self._marks |= _marked(self._distances([(real.to(outputs.device), target)]), "_floor")
+        if not self._has_spoken:
+            self._has_spoken, rows = (
+                True,
+                "training rows" if self._must_look(trainer.lightning_module) else "held-out rows",
+            )
+            rank_zero_info(
+                f"DistanceMonitor measures {rows}: {len(pairs[0][0]):,} outputs against {len(pairs[0][1]):,}."
+            )
             for writer in writers(trainer, "add_custom_scalars"):
                 writer.add_custom_scalars(
-                    {"held out": {name: ["Multiline", [f"^{name}(_[a-z_]+)?$"]] for name in values}}
+                    {rows: {title: ["Multiline", [f"^({tags})$"]] for title, tags in _CHARTS.items()}}
                 )
         return values | self._marks
 
     def _failed(self) -> dict[str, float]:
-        return dict.fromkeys(self._metrics, math.inf)
+        return dict.fromkeys([*self._metrics, "w2_debiased"], math.inf)
 
     def state_dict(self) -> dict[str, Any]:
         return {"marks": dict(self._marks)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._marks = dict(state_dict["marks"])
+
+
+def _marked(values: dict[str, float], suffix: str) -> dict[str, float]:
+    return {name + suffix: values[name] for name in ("w2", "sw2", "bures", "w2_debiased") if name in values}

@@ -1,9 +1,10 @@
 """What the callbacks that evaluate a module's outputs share."""
 
 import inspect
-import math
 import os
+import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,11 +14,12 @@ from torch import Tensor
 
 from sw_lightning._checks import as_points, as_tensor, working_dtype
 from sw_lightning._modes import in_eval_mode, same_randomness
-from sw_lightning.callbacks._base import EitherCallback, log_scalars
+from sw_lightning.callbacks._base import EitherCallback, can_trace, log_scalars
+from sw_lightning.callbacks._schedule import Schedule, is_near_the_end
 from sw_lightning.files import read_points
 from sw_lightning.loss import LossRecord
 from sw_lightning.modules import SWGenerator, SWModule
-from sw_lightning.tracing import Convention, Probe, Term
+from sw_lightning.tracing import Convention, Probe
 
 Maker = Callable[..., Any]
 """Makes samples. It is called with the module, or with nothing if it takes no argument."""
@@ -30,16 +32,18 @@ def rows_of(given: Any) -> Any:
 
 
 class EvaluatingCallback(EitherCallback):
-    """Evaluates before training and after each epoch. Rank 0 does the work, and all ranks get the values.
+    """Evaluates before training, and then by its ``Schedule``. Rank 0 does the work, and all ranks get the values.
 
-    What is not given is found: the clouds of the loss's first SW term, in the first batch and in each epoch's last
-    ones.
+    What is not given is found: the clouds of the loss's first SW term, in the first batch and in the last ones
+    before each evaluation.
     """
 
     _NOT_COPIED = ("_probe",)
+    _KEYS: tuple[str, ...] = ()
 
-    def __init__(self, source: Any, target: Any, samples: Maker | None) -> None:
+    def __init__(self, source: Any, target: Any, samples: Maker | None, schedule: Schedule) -> None:
         super().__init__()
+        self._schedule = schedule
         if callable(source):
             source, samples = None, source
         self._maker = samples
@@ -48,7 +52,8 @@ class EvaluatingCallback(EitherCallback):
         self._probe: Probe | None = None
         self._known: dict[int, Convention] = {}
         self._seen: list[tuple[Tensor, Tensor]] = []
-        self._seen_in_batch = self._has_started = self._has_warned = False
+        self._has_started = self._has_warned = False
+        self._wants_epoch: bool | None = None
 
     def _can_make(self, pl_module: LightningModule) -> bool:
         samples = self._target is not None and callable(getattr(pl_module, "sample", None))
@@ -98,66 +103,89 @@ class EvaluatingCallback(EitherCallback):
         return {}
 
     def _report(self, trainer: Trainer, pl_module: LightningModule, is_start: bool) -> None:
-        values: dict[str, float] = {}
-        if trainer.is_global_zero:
-            pairs = [(x.to(working_dtype(x)), y) for x, y in self._pairs(pl_module)]
-            if pairs and all(x.isfinite().all() and y.isfinite().all() and len(x) and len(y) for x, y in pairs):
-                values = self._evaluate(trainer, pairs, is_start)
-            elif pairs:  # weights that have just diverged are the module's to mend
-                values = self._failed()
+        """Once for each batch at most, and only from clouds that are as new as the weights."""
+        if self._reported_at == self._batches:
+            return
+        self._reported_at, values, started = self._batches, dict[str, float](), time.perf_counter()
+        if trainer.is_global_zero and (self._seen_at == self._batches or not self._must_look(pl_module)):
+            with torch.inference_mode(False):
+                pairs = [(x.to(working_dtype(x)), y) for x, y in self._pairs(pl_module)]
+                if pairs and all(x.isfinite().all() and y.isfinite().all() and len(x) and len(y) for x, y in pairs):
+                    values = self._evaluate(trainer, pairs, is_start)
+                elif pairs:  # weights that have just diverged are the module's to mend
+                    values = self._failed()
         if values := trainer.strategy.broadcast(values):
             log_scalars(trainer, values)
+        self._schedule.count(time.perf_counter() - started)
 
     def _must_look(self, pl_module: LightningModule) -> bool:
         return self._target is None or not self._can_make(pl_module)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._seen, self._has_started = [], trainer.global_step > 0
+        self._seen, self._has_started, self._wants_epoch = [], trainer.global_step > 0, None
+        self._batches, self._seen_at, self._reported_at, self._step = 0, -1, -1, trainer.global_step
+        self._schedule.start(trainer, self._KEYS)
         if not self._must_look(pl_module) and not self._has_started:
             self._report(trainer, pl_module, is_start=True)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         self._let_go()
-        if not self._must_look(pl_module):
-            return
-        wanted = (
-            min(_MOST_BATCHES, -(-_WANTED_ROWS // max(1, self._seen[-1][0].shape[:-1].numel()))) if self._seen else 1
-        )
-        steps_left = trainer.max_steps - trainer.global_step if trainer.max_steps > 0 else math.inf
-        if (
-            not self._has_started
-            or trainer.is_last_batch
-            or min(trainer.num_training_batches - batch_idx, steps_left) <= wanted
-            or isinstance(pl_module, SWModule)
-        ):
-            self._seen_in_batch, self._wanted = False, wanted
-            self._probe = Probe(self._see, None if isinstance(pl_module, SWModule) else self._see_terms, self._known)
+        self._batches += 1
+        # A flow makes many updates in one batch, so its end cannot be foreseen.
+        is_flow = isinstance(pl_module, SWModule) and not pl_module.automatic_optimization
+        if self._wants_epoch is None and is_near_the_end(trainer, batch_idx, _MOST_BATCHES):
+            self._wants_epoch = self._schedule.wants_epoch(trainer, batch_idx)
+        wanted = self._wants_epoch or is_flow or self._schedule.is_near_a_check(trainer, batch_idx, _MOST_BATCHES)
+        if self._must_look(pl_module) and (wanted or not self._has_started) and can_trace(trainer, self._batches - 1):
+            ours = isinstance(pl_module, SWModule)
+            see = partial(self._see, pl_module, batch)
+            self._probe = Probe(see, None if ours else lambda _, terms: terms and see(terms[0].record), self._known)
 
-    def _see(self, record: LossRecord) -> None:
+    def _see(self, pl_module: LightningModule, batch: Any, record: LossRecord) -> None:
         """Keeps a batch's first term, with the moving cloud first."""
+        if self._seen_at == self._batches:
+            return
         x, y = (record.y, record.x) if record.y.requires_grad and not record.x.requires_grad else (record.x, record.y)
+        if isinstance(pl_module, SWModule):
+            x, y = pl_module.in_data_units(batch, x.detach(), y.detach())
         if self._seen and self._seen[-1][0].shape[-1] != x.shape[-1]:
             return
-        if not self._seen_in_batch:
-            self._seen_in_batch = True
-            self._seen = [*self._seen, (x.detach().clone(), y.detach())][-self._wanted :]
-
-    def _see_terms(self, loss: Tensor, terms: list[Term]) -> None:
-        for term in terms[:1]:
-            self._see(term.record)
+        earlier = self._seen if self._seen_at == self._batches - 1 else []
+        wanted = min(_MOST_BATCHES, -(-_WANTED_ROWS // max(1, x.shape[:-1].numel())))
+        self._seen, self._seen_at = [*earlier, (x.detach().clone(), y.detach())][-wanted:], self._batches
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: object, batch: Any, batch_idx: int
     ) -> None:
+        has_looked, has_stepped, self._step = (
+            self._probe is not None,
+            trainer.global_step != self._step,
+            trainer.global_step,
+        )
         self._let_go()
-        if self._must_look(pl_module) and not self._has_started:
+        if has_looked and not self._has_started:
             self._has_started = True
             self._report(trainer, pl_module, is_start=True)
+        elif has_stepped and self._schedule.wants_step(trainer):
+            self._report(trainer, pl_module, is_start=False)
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn == "fit" and not trainer.sanity_checking and self._schedule.is_read:
+            self._report(trainer, pl_module, is_start=False)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._let_go()
-        self._report(trainer, pl_module, is_start=False)
-        if self._must_look(pl_module) and not self._seen and not self._has_warned:
+        # A run that something stops early was not foreseen to end.
+        is_last = trainer.should_stop or trainer.global_step == trainer.max_steps
+        if self._wants_epoch or is_last or self._schedule.is_read:
+            self._report(trainer, pl_module, is_start=False)
+        self._wants_epoch = None
+        if (
+            self._must_look(pl_module)
+            and self._has_started
+            and self._reported_at > 0
+            and not (self._seen or self._has_warned)
+        ):
             self._has_warned = True
             name = type(self).__name__
             rank_zero_warn(

@@ -11,6 +11,7 @@ from sw_lightning._checks import Array, as_tensor
 from sw_lightning._figures import clouds_figure, labelled_grid, principal_plane
 from sw_lightning.callbacks._base import log_figure, writers
 from sw_lightning.callbacks._evaluation import EvaluatingCallback, Maker
+from sw_lightning.callbacks._schedule import Schedule
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -29,6 +30,7 @@ class SamplePictures(EvaluatingCallback):
         decoder: Turns latents of shape (N, d), on the CPU, into images of shape (N, H, W) or (N, C, H, W).
         value_range: The decoder's values for black and white.
         samples: A function that makes the outputs. It gets the module, if it takes an argument.
+        every_n_epochs: As for ``DistanceMonitor``, and so is ``every_n_steps``.
     """
 
     def __init__(
@@ -39,8 +41,10 @@ class SamplePictures(EvaluatingCallback):
         value_range: tuple[float, float] = (0.0, 1.0),
         *,
         samples: Maker | None = None,
+        every_n_epochs: int | None = None,
+        every_n_steps: int | None = None,
     ) -> None:
-        super().__init__(source, target, samples)
+        super().__init__(source, target, samples, Schedule(every_n_epochs, every_n_steps))
         self._decoder, self._value_range = decoder, value_range
         self._plane: Tensor | None = None
 

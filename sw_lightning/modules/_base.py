@@ -125,6 +125,13 @@ class SWModule(StoredModule):
         """
         raise NotImplementedError(f"{type(self).__name__} needs a method clouds(batch) that returns (made, wanted)")
 
+    def in_data_units(self, batch: Any, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        """The outputs and the target as a user knows them, given the clouds that the loss saw for ``batch``.
+
+        Monitors measure these. Override it if ``clouds`` rescales or transforms the rows.
+        """
+        return x, y
+
     def noise(self, count: int, dim: int) -> Tensor:
         """Standard normal rows for ``clouds``, shape (count, dim).
 

@@ -151,6 +151,12 @@ class NetworkModule(SWModule):
         weights = standard.source_weights, standard.target_weights
         return CloudPair(frame.seen(moved), frame.seen(standard.target), *weights, penalty)
 
+    def in_data_units(self, batch: Any, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        if not self.frame.needs_all_rows:
+            return x, y
+        rows = self._with_inputs(self._checked(batch).without_weightless())
+        return self._evaluated(rows.source, rows.source_context), rows.target
+
     def _own_optimizer(self, parameters: list[Tensor]) -> Optimizer:
         if self.method.adam is None:
             return super()._own_optimizer(parameters)

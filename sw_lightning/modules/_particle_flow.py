@@ -174,6 +174,10 @@ class ParticleFlow(Flow):
         weights = rest[0] if rest else None
         return self._in_units(as_tensor(target).flatten(1).to(self.particles)), weights
 
+    def in_data_units(self, batch: Any, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        units = self.column_units
+        return (x, y) if units is None else (x * units + self._centre, y * units + self._centre)
+
     def _in_units(self, points: Tensor) -> Tensor:
         return points if self.column_units is None else (points - self._centre) / self.column_units
 
