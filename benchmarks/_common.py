@@ -46,10 +46,9 @@ def fit(
         max_epochs=-1,
         limit_val_batches=0,
         callbacks=list(callbacks),
-        enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,
-        **{"logger": False, **settings},
+        **{"logger": False, "enable_checkpointing": False, **settings},
     )
     trainer.fit(module, datamodule=data)
     return trainer

@@ -187,6 +187,31 @@ class SquaredGenerator(PotGenerator):
         return mse_loss((self.net(torch.randn(len(batch), 8)) @ theta).sort(0)[0], (batch @ theta).sort(0)[0])
 
 
+class AdamGenerator(PotGenerator):
+    def __init__(self, lr: float, slices: int = 128) -> None:
+        super().__init__(lr)
+        self.slices = slices
+
+    def training_step(self, batch: Tensor) -> Tensor:
+        theta = normalize(torch.randn(self.slices, batch.shape[1]), dim=1)
+        return mse_loss((theta @ self.sample(len(batch)).T).sort()[0], (theta @ batch.T).sort()[0])
+
+    def sample(self, count: int) -> Tensor:
+        return self.net(torch.randn(count, self.net[0].in_features))  # type: ignore[call-overload]
+
+    def configure_optimizers(self) -> Any:
+        return torch.optim.Adam(self.parameters(), self.lr)
+
+
+class WideGenerator(AdamGenerator):
+    def __init__(self, lr: float) -> None:
+        super().__init__(lr)
+        self.net = mlp(64, 128, 64)
+
+    def draw(self, count: int) -> Any:
+        return 2 * torch.randn(count, 64) @ fixed(64, 64) / 8
+
+
 PROJECTS: dict[str, type[Project]] = {
     "POT generator": PotGenerator,
     "Hand-written generator": SquaredGenerator,

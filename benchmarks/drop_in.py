@@ -5,20 +5,26 @@ A run *trains* if its score ends below its start, and *diverges* if it does not.
 
 import math
 import statistics
+import tempfile
 import time
 from itertools import product
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from _adam_projects import ADAM_PROJECTS
 from _common import fit, in_parallel, parser, print_table
-from _projects import PROJECTS, SquaredGenerator, mlp
+from _projects import PROJECTS, AdamGenerator, SquaredGenerator, WideGenerator, mlp
 from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from torch.utils.data import DataLoader
 
-from sw_lightning.callbacks import ESSFCallback
+from sw_lightning import c2st
+from sw_lightning.callbacks import DistanceMonitor, ESSFCallback
 
 SEEDS, SWEPT, BATCHES = (0, 1, 2), 8, 25
+ADAM_STEPS, BALANCES = 400, (1, 2, 4, 8)
 
 
 def run(steps: int, name: str, rate: float, callback: str, seed: int) -> tuple[float, float, tuple[object, ...]]:
@@ -48,15 +54,15 @@ class Clock(Callback):
 
 
 def report_cost(steps: int) -> None:
-    """Whole runs vary by more than the callback costs, so its cost is read from the batches that it makes longer."""
-    gaps = {}
-    for name in ("none", "bare"):
+    """Whole runs vary by more than a callback costs, so its cost is read from the batches that it makes longer."""
+    gaps, kinds = {}, {"none": Callback, "ESSFCallback": ESSFCallback, "DistanceMonitor": DistanceMonitor}
+    for length, (name, kind) in product((3, steps), kinds.items()):  # the short runs pay for imports
         torch.manual_seed(0)
         project = SquaredGenerator(0.05)
-        project.net, loader = mlp(8, 768, 768, 80), DataLoader(project.draw(50 * 512).view(50, 512, -1), None)
+        project.net, loader = mlp(8, 384, 384, 80), DataLoader(project.draw(50 * 512).view(50, 512, -1), None)
         project.train_dataloader = lambda loader=loader: loader  # type: ignore[method-assign, misc]
-        fit(project, None, steps, [clock := Clock(), *([ESSFCallback()] if name == "bare" else [])])
-        gaps[name] = np.diff(clock.ticks)
+        fit(project, None, length, [clock := Clock(), kind()])
+        gaps[name] = np.diff([*clock.ticks, time.perf_counter()])
     usual = {name: np.median(times) for name, times in gaps.items()}
     extra = {name: (times - usual[name])[times > 1.5 * usual[name]].sum() / times.sum() for name, times in gaps.items()}
     print_table(
@@ -65,12 +71,146 @@ def report_cost(steps: int) -> None:
     )
 
 
+def weighted(folder: Path, name: str, weight: float, balance: float | None, scale: float, seed: int) -> float:
+    torch.manual_seed(seed)
+    project = ADAM_PROJECTS[name][0](folder, weight, scale)
+    fit(project, None, ADAM_STEPS, [] if balance is None else [ESSFCallback(balance=balance)])
+    with torch.no_grad():
+        return project.eval().score()
+
+
+def report_balance(folder: Path, workers: int) -> None:
+    """Each project is reported at the balance that the other two chose."""
+    weights = {name: [0.0, *np.geomspace(*limits, SWEPT).tolist()] for name, (_, limits) in ADAM_PROJECTS.items()}
+    results: dict[tuple[object, ...], float] = {}
+
+    def measure(cases: list[tuple[object, ...]]) -> None:
+        results.update(in_parallel(weighted, [(folder, *case, seed) for case in cases for seed in SEEDS], workers))
+
+    def score(*case: object) -> float:
+        return statistics.mean(results[folder, *case, seed] for seed in SEEDS)
+
+    measure([(name, weight, None, 1) for name in weights for weight in weights[name]])
+    measure([(name, 1, balance, 1) for name in weights for balance in BALANCES])
+    swept = {name: [score(name, weight, None, 1) for weight in weights[name]] for name in weights}
+
+    def gain(name: str, balance: float, scale: float = 1) -> float:
+        return 100 * (score(name, 1, balance, scale) - swept[name][0]) / (max(swept[name]) - swept[name][0])
+
+    chosen = {
+        name: max(BALANCES, key=lambda one: min(gain(other, one) for other in weights if other != name))
+        for name in weights
+    }
+    measure(
+        [(name, 1, chosen[name], 100) for name in weights]
+        + [(name, 1, None, scale) for name in weights for scale in (1, 100)]
+    )
+    print_table(
+        [
+            "Project",
+            "Weight 0",
+            "Best of the sweep",
+            "Its weight",
+            "Weight 1",
+            "Weight 1, inputs x 100",
+            "Balance",
+            "Score",
+            "Gain, %",
+            "Gain, inputs x 100",
+        ],
+        (
+            [
+                name,
+                swept[name][0],
+                max(swept[name]),
+                weights[name][int(np.argmax(swept[name]))],
+                score(name, 1, None, 1),
+                score(name, 1, None, 100),
+                one,
+                score(name, 1, one, 1),
+                gain(name, one),
+                gain(name, one, 100),
+            ]
+            for name, one in chosen.items()
+        ),
+    )
+    print_table(["Gain, %", *map(str, BALANCES)], ([name, *(gain(name, one) for one in BALANCES)] for name in weights))
+
+
+def advised(slices: int, rows: int, seed: int) -> tuple[float, float, float]:
+    """A generator's score under Adam, and its readouts."""
+    torch.manual_seed(seed)
+    project = AdamGenerator(0.01, slices)
+    project.train_dataloader = lambda: DataLoader(project.draw(50 * rows), rows, shuffle=True)  # type: ignore[method-assign]
+    fit(project, None, 500, [essf := ESSFCallback(interval=50)])
+    with torch.no_grad():
+        return project.score(), essf.readouts["slice_noise_over_rows"], essf.readouts["over_floor"]
+
+
+def report_advice(workers: int) -> None:
+    starts = [(2, 512), (4, 256), (128, 16), (256, 32)]
+    cases = {start: [start, (8 * start[0], start[1]), (start[0], 8 * start[1])] for start in starts}
+    results = in_parallel(advised, [(*case, seed) for own in cases.values() for case in own for seed in SEEDS], workers)
+
+    def median(case: tuple[int, int], place: int) -> float:
+        return statistics.median(results[*case, seed][place] for seed in SEEDS)
+
+    print_table(
+        [
+            "Slices, rows",
+            "Slice noise over rows",
+            "Term over floor",
+            "SW2",
+            "With 8 times the slices",
+            "With 8 times the rows",
+        ],
+        (
+            [f"{start[0]}, {start[1]}", median(start, 1), median(start, 2), *(median(case, 0) for case in own)]
+            for start, own in cases.items()
+        ),
+    )
+
+
+def stopped(key: str, seed: int) -> tuple[float, int]:
+    """C2ST of the checkpoint that this key picks, and its step. The data has 64 dimensions of full rank."""
+    torch.manual_seed(seed)
+    project = WideGenerator(2e-3)
+    rows, watched, real = project.draw(8000), project.draw(500), project.draw(1500)
+    project.train_dataloader = lambda: DataLoader(rows, 256, shuffle=True)  # type: ignore[method-assign]
+    with tempfile.TemporaryDirectory() as folder:
+        saver = ModelCheckpoint(folder, monitor=key)
+        monitor = DistanceMonitor(target=watched, samples=lambda: project.sample(500))
+        fit(project, None, 1500, [monitor, EarlyStopping(key, patience=5), saver], enable_checkpointing=True)
+        project.load_state_dict((saved := torch.load(saver.best_model_path, weights_only=True))["state_dict"])
+    return 100 * (c2st(project.sample(1500).detach(), real) or [math.nan])[0], saved["global_step"]
+
+
+def report_stopping(workers: int) -> None:
+    results = in_parallel(stopped, product(("w2", "w2_debiased"), SEEDS), workers)
+    print_table(
+        ["EarlyStopping on", "C2ST", "Step"],
+        (
+            [key, *(statistics.median(part) for part in zip(*(results[key, seed] for seed in SEEDS), strict=True))]
+            for key in ("w2", "w2_debiased")
+        ),
+    )
+
+
 def main() -> None:
     flags = parser(__doc__, data=False)
     flags.add_argument("--steps", type=int, default=300)
     flags.add_argument("--projects", choices=PROJECTS, nargs="+", default=list(PROJECTS))
     flags.add_argument("--cost", type=int, metavar="STEPS", help="time the callback in a run of this length instead")
+    flags.add_argument("--balance", type=Path, metavar="DATA", help="try balance= on three real projects instead")
+    flags.add_argument("--advice", action="store_true", help="follow the readouts' advice instead")
+    flags.add_argument("--stopping", action="store_true", help="stop early on w2 and on w2_debiased instead")
     options = flags.parse_args()
+    if options.balance:
+        return report_balance(options.balance, options.workers)
+    if options.advice:
+        return report_advice(options.workers)
+    if options.stopping:
+        return report_stopping(options.workers)
     if options.cost:
         return report_cost(options.cost)
     rates = {name: np.geomspace(*PROJECTS[name].rates, SWEPT).tolist() for name in options.projects}

@@ -21,7 +21,20 @@ def held_losses(model: nn.Module, chosen: SlicedWassersteinLoss | str | None) ->
 
 
 def find_samples(batch: Any, chosen: Samples | None, width: int | None) -> dict[str, Tensor]:
-    """The clouds to estimate k from, flattened, by a description of where each was found."""
+    """The clouds to estimate k from, flattened, by a description of where each was found.
+
+    There are none if they come from a loader that a ``CombinedLoader`` has spent, and so has replaced by None.
+    """
+    try:
+        return _samples(batch, chosen, width)
+    except (ValueError, TypeError, AttributeError):
+        parts = batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, list | tuple) else ()
+        if any(part is None for part in parts):
+            return {}
+        raise
+
+
+def _samples(batch: Any, chosen: Samples | None, width: int | None) -> dict[str, Tensor]:
     if callable(chosen):
         found = dict(_tensors(chosen(batch), "samples(batch)"))
     elif chosen is not None:

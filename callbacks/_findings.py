@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from sw_lightning import _distributed as group
 from sw_lightning._numerics import mean_variance, widest_float
 from sw_lightning._paths import first_line
-from sw_lightning.rates import innermost, slice_curvature, top_eigenpair
+from sw_lightning.rates import innermost, leading_group, slice_curvature, top_eigenpair
 from sw_lightning.tracing import Operator, Term, gauss_newton, hessian
 
 _FIRST_ITERATIONS, _LATER_ITERATIONS = 4, 1
@@ -54,7 +54,7 @@ class Examiner:
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = innermost(optimizer)
-        self._vectors: dict[str, Sequence[Tensor]] = {}
+        self.vectors: dict[str, Sequence[Tensor]] = {}
 
     def parameters(self) -> list[Tensor]:
         return [weight for group in self._optimizer.param_groups for weight in group["params"]]
@@ -76,7 +76,8 @@ class Examiner:
         curvature = 0.0
         if reaching and measure(found.has_others):
             try:
-                curvature = self._curvature(loss, reaching, found)
+                descended = -loss if leading_group(self._optimizer).get("maximize") else loss
+                curvature = self._curvature(descended, reaching, found)
             except RuntimeError as error:
                 found.problem, curvature = first_line(error), math.nan
         values = [found.has_others, curvature, loss.item(), found.spread]
@@ -107,20 +108,20 @@ class Examiner:
         return curvature
 
     def _top(self, name: str, operator: Operator, parameters: Sequence[Tensor]) -> float:
-        """In units of the first group's rate, since the other groups' rates keep their ratio to it."""
+        """In units of the leading group's rate, since the other groups' rates keep their ratio to it."""
         groups = self._optimizer.param_groups
-        first = float(groups[0]["lr"])
+        first = float(leading_group(self._optimizer)["lr"])
         ratios = {id(one): float(part["lr"]) / first if first else 1.0 for part in groups for one in part["params"]}
         roots = [ratios[id(weight)] ** 0.5 for weight in parameters]
 
         def scaled(vector: Sequence[Tensor]) -> list[Tensor]:
             return [part if root == 1 else part * root for part, root in zip(vector, roots, strict=True)]
 
-        start = self._vectors.pop(name, None)
+        start = self.vectors.pop(name, None)
         if start is not None and [part.shape for part in start] != [weight.shape for weight in parameters]:
             start = None
         iterations = _FIRST_ITERATIONS if start is None else _LATER_ITERATIONS
         value, vector = top_eigenpair(lambda part: scaled(operator(scaled(part))), parameters, start, iterations)
         if 0 < value < math.inf:
-            self._vectors[name] = vector
+            self.vectors[name] = vector
         return value

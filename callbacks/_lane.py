@@ -20,6 +20,7 @@ from sw_lightning.rates import (
     RateController,
     WarmUpDecay,
     innermost,
+    leading_group,
 )
 
 # A raised rate stays this far below the one at which a linear model would be on the edge of stability.
@@ -59,11 +60,12 @@ class Lane:
         policy: Policy,
         factor: Callable[["Lane"], float | None],
         total_steps: float,
-        is_scheduled: bool,
+        scheduler: object,
     ) -> None:
         self.optimizer, self.is_sgd, self.examiner = innermost(optimizer), is_sgd(optimizer), Examiner(optimizer)
         self._module, self._policy, self._factor = module, policy, factor
-        self._total_steps, self._is_scheduled = total_steps, is_scheduled
+        self._total_steps, self._is_scheduled = total_steps, scheduler is not None
+        self._peaks = getattr(scheduler, "max_lrs", None)
         self.found, self.pending = Findings(), Findings()
         self.updates, self.updates_at_look, self.gave_up = 0, 0, False
         self.loss: Tensor | None = None
@@ -85,10 +87,16 @@ class Lane:
         )
 
     def _setting(self, name: str) -> float:
-        return float(self.optimizer.param_groups[0].get(name, 0.0))
+        return float(leading_group(self.optimizer).get(name, 0.0))
 
     def _unit_rate(self) -> float | None:
         """Schedulers note the rate that they started from, or their peak."""
+        if self._peaks is not None:
+            return next(
+                peak
+                for peak, own in zip(self._peaks, self.optimizer.param_groups, strict=True)
+                if own is leading_group(self.optimizer)
+            )
         return self._setting("max_lr") or self._setting("initial_lr") or self._setting("lr") or None
 
     def needs_curvature(self, has_others: bool) -> bool:
@@ -148,7 +156,7 @@ class Lane:
         assert found.curvature is not None
         if found.degree == 2 or self.loss is None:
             return found.curvature
-        ratio = group.mean_over_ranks(self.loss.float()).item() / (found.loss or math.nan)
+        ratio = abs(group.mean_over_ranks(self.loss.float()).item() / (found.loss or math.nan))
         growth = ratio ** (1 - 2 / found.degree) if 0 < ratio < math.inf else 1.0
         return found.curvature * (max(1.0, growth) if rising_only else growth)
 
@@ -186,10 +194,20 @@ class Lane:
         return {
             "found": asdict(self.found),
             "own": [self.updates, self.gave_up, self._top_rate, self._first_curvature],
+            "eigenvectors": {name: list(vector) for name, vector in self.examiner.vectors.items()},
+            "own_rate": self._own_rate,
             "guard": vars(self._guard.state) | {"window": list(self._guard.state.window)},
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.found = Findings(**state["found"])
         self.updates, self.gave_up, self._top_rate, self._first_curvature = state["own"]
+        device = self.examiner.parameters()[0].device
+        self.examiner.vectors = {
+            name: [part.to(device) for part in own] for name, own in state.get("eigenvectors", {}).items()
+        }
+        # A plateau's scheduler lowers the optimiser's rate, and leaves no note of what it was.
+        self._own_rate = state.get("own_rate", self._own_rate)
+        if self.is_sgd:
+            self.controller.attach(self.optimizer, self._observe, self._own_rate)
         vars(self._guard.state).update(state["guard"])

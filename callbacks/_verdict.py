@@ -2,23 +2,28 @@
 
 from collections.abc import Sequence
 
+from lightning.pytorch.utilities import rank_zero_info
+from torch.optim import Optimizer
+
 from sw_lightning.callbacks._estimates import Estimate
 from sw_lightning.callbacks._lane import Lane, Policy
+from sw_lightning.callbacks._watch import Watch
 
 
-def nothing_found(suggestion: Estimate | None, problem: str | None) -> str:
+def names(optimizers: Sequence[Optimizer]) -> list[str]:
+    return [type(optimizer).__name__ for optimizer in optimizers]
+
+
+def say_nothing_found(suggestion: Estimate | None, problem: str | None) -> None:
     cause = "" if problem is None else f" The loss could not be examined ({problem})."
-    opening = f"ESSFCallback found no SW term in the loss, and changes nothing.{cause}"
-    if suggestion is None:
-        return f"{opening}\nTo apply a factor anyway, give samples=, or effective_dim= and ambient_dim=."
-    return (
-        f"{opening}\nThe batch suggests {suggestion}, which is a factor of {suggestion.factor:.3g}. "
-        "To apply it, give samples= or limit=False."
-    )
+    advice = "If there is one, name the rows that it compares with samples=, or give effective_dim= and ambient_dim=."
+    if suggestion is not None:
+        advice += f" The batch has {suggestion}. That is no guide if the term compares other rows, such as codes."
+    rank_zero_info(f"ESSFCallback found no SW term in the loss, and changes nothing.{cause}\n{advice}")
 
 
-def found(estimates: Sequence[Estimate], action: str) -> str:
-    return f"ESSFCallback: {'; '.join(map(str, estimates))}.\n{action}"
+def say_found(watch: Watch, action: str) -> None:
+    rank_zero_info(f"ESSFCallback: {'; '.join(map(str, watch.estimates.by_kind.values()))}.\n{action}")
 
 
 def left_alone(cause: str, factor: float) -> str:
@@ -36,9 +41,7 @@ def action_on(lane: Lane, policy: Policy, factor: float) -> str:
     if lane.found.has_others and not (policy.insists or policy.automatic):
         return left_alone("The loss has other terms", factor)
     if lane.found.curvature is None and (policy.automatic or (policy.limited and applied < factor)):
-        return (
-            f"The curvature could not be measured ({problem}), so the rate is left as it is. limit=False multiplies it."
-        )
+        return f"The curvature could not be measured ({problem}), so the rate is left as it is."
     if applied < factor:
         return (
             f"The rate is multiplied by {applied:.3g}, as the curvature allows no more; limit=False gives {factor:.3g}."

@@ -8,7 +8,7 @@ from jsonargparse import ArgumentParser
 
 from sw_lightning._checks import check_count
 from sw_lightning._runs import _folder as folders
-from sw_lightning._runs._cluster import job_of
+from sw_lightning._runs._cluster import job_of, requeue_on_signal
 from sw_lightning._runs._files import Record
 from sw_lightning._runs._messages import is_first_rank
 from sw_lightning._runs._options import Options
@@ -49,6 +49,8 @@ class Run(RunFolder):
         job = None if resume is None else job_of(arguments)
         super().__init__(parser.prog.split()[-1], outputs, out, overwrite, resume, job)
         at_exit(self.close)
+        if resume is not None:
+            at_exit(requeue_on_signal())
         if self.config is not None:
             self._earlier = Record.read(self.folder)
             free = {*_FREE_ON_RESUME, *may_change, *(COLUMN_FLAGS if self._earlier is None else ())} - set(fixed)

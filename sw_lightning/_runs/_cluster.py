@@ -3,7 +3,8 @@
 import os
 import signal
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 from lightning.pytorch.plugins.environments import (
@@ -82,8 +83,11 @@ def was_requeued(folder: Path, job: list[str] | None) -> bool:
     return record is not None and record.job == job and interrupted
 
 
-def requeue_on_signal() -> None:
-    """As Lightning does, but with no checkpoint from mid-step, which another run in that folder would load."""
+def requeue_on_signal() -> Callable[[], object]:
+    """As Lightning does, but with no checkpoint from mid-step, which another run in that folder would load.
+
+    It holds for the whole command, and not just for training. Returns what undoes it.
+    """
 
     def requeue(*_: object) -> None:
         array = [os.environ.get(f"SLURM_ARRAY_{part}_ID") for part in ("JOB", "TASK")]
@@ -94,4 +98,7 @@ def requeue_on_signal() -> None:
             os.write(2, f"Job {job} could not be requeued ({error}). Submit it again with --resume.\n".encode())
 
     if "SLURM_JOB_ID" in os.environ and hasattr(signal, "SIGUSR1"):
-        signal.signal(signal.SIGUSR1, requeue if is_first_rank() else signal.SIG_IGN)
+        return partial(
+            signal.signal, signal.SIGUSR1, signal.signal(signal.SIGUSR1, requeue if is_first_rank() else signal.SIG_IGN)
+        )
+    return lambda: None

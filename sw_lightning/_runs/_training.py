@@ -138,7 +138,6 @@ class _PromptTermination(Callback):
             say(_STOPPED)
             os._exit(128 + signal.SIGTERM)
 
-        cluster.requeue_on_signal()
         if trainer.world_size > 1:
             signal.signal(signal.SIGTERM, stop if trainer.is_global_zero else signal.SIG_DFL)
 

@@ -61,7 +61,7 @@ def measured(data: CloudsDataModule, module: Any, inputs: Tensor) -> Report:
     found = {name: measure(rows) for name, rows in lines.items()}
     found |= {"real_rows": figures(real_rows[: len(outputs[ours])], target[theirs])} if len(real_rows) else {}
     stages = [
-        StageResult(name, seconds, measure(traced[name]) if name in traced else None)
+        StageResult(name, round(seconds, 1), measure(traced[name]) if name in traced else None)
         for name, seconds in module.stage_seconds.items()
     ]
     worst = int(column_errors(outputs[ours], target[theirs]).argmax())

@@ -253,7 +253,7 @@ class Report:
                     name: one._asdict() for name, one in self._in_order().items() if name not in ("model", "start")
                 },
                 "stages": [
-                    {"name": name, "seconds": round(seconds, 2), "quality": one and one._asdict()}
+                    {"name": name, "seconds": seconds, "quality": one and one._asdict()}
                     for name, seconds, one in self.stages
                 ],
             }

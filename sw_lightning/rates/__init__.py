@@ -3,7 +3,7 @@
 from sw_lightning.rates._controller import RateController, RateState
 from sw_lightning.rates._curvature import network_curvature, slice_curvature, top_eigenpair
 from sw_lightning.rates._guard import WINDOW, DivergenceError, DivergenceGuard, GuardState
-from sw_lightning.rates._hooks import innermost
+from sw_lightning.rates._hooks import innermost, leading_group
 from sw_lightning.rates._observation import Observation
 from sw_lightning.rates._rules import ConstantRate, CurvatureRate, CurvatureState, PolyakRate, RateRule
 from sw_lightning.rates._schedules import HalveOnStall, ReheatOnStall, Schedule, StallState, WarmUpDecay
@@ -27,6 +27,7 @@ __all__ = [
     "StallState",
     "WarmUpDecay",
     "innermost",
+    "leading_group",
     "network_curvature",
     "slice_curvature",
     "top_eigenpair",

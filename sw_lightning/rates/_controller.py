@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from sw_lightning.rates._guard import DivergenceGuard, Weights
-from sw_lightning.rates._hooks import UpdateHooks, innermost
+from sw_lightning.rates._hooks import UpdateHooks, innermost, leading_group
 from sw_lightning.rates._observation import Observation
 from sw_lightning.rates._rules import RateRule
 from sw_lightning.rates._schedules import Schedule
@@ -16,7 +16,7 @@ from sw_lightning.rates._schedules import Schedule
 
 @dataclass
 class RateState:
-    """The latest rates of the optimiser's first group. All are None before the first update.
+    """The latest rates of the optimiser's ``leading_group``. All are None before the first update.
 
     Attributes:
         base_lr: The rate before the schedule and the multiplier.
@@ -100,10 +100,11 @@ class RateController:
         link = self._link
         assert link is not None
         observation, groups = link.observe(), link.optimizer.param_groups
+        leading = leading_group(link.optimizer)
         kept = 1.0 if self.guard is None else self.guard.state.rate_share
         shape = 1.0 if self.schedule is None else self.schedule.share(observation)
         if self.rule is None:
-            base, factor = float(groups[0]["lr"]) * kept, kept * shape
+            base, factor = float(leading["lr"]) * kept, kept * shape
         else:
             base = self.rule.propose(observation) * kept / (self.multiplier if self.rule.is_effective else 1.0)
             factor = 1.0 if link.unit_rate is None else base * shape / link.unit_rate
@@ -113,7 +114,7 @@ class RateController:
         link.own_rates = [(group, group["lr"]) for group in groups]
         for group, rate in link.own_rates:
             group["lr"] = rate * (factor * self.multiplier)
-        self.state = RateState(float(base), float(base * self.multiplier), float(groups[0]["lr"]))
+        self.state = RateState(float(base), float(base * self.multiplier), float(leading["lr"]))
 
     def _put_back(self) -> None:
         link = self._link

@@ -12,6 +12,12 @@ def innermost(optimizer: Optimizer) -> Optimizer:
     return innermost(inner[0]) if len(inner) == 1 else optimizer
 
 
+def leading_group(optimizer: Optimizer) -> dict[str, Any]:
+    """The first group of parameters that is not frozen by a rate of 0. The others' rates keep their ratio to its."""
+    groups = optimizer.param_groups
+    return next((group for group in groups if group["lr"] or group.get("initial_lr")), groups[0])
+
+
 class UpdateHooks:
     def __init__(self, optimizer: Optimizer, before: Callable[[], None], after: Callable[[], None]) -> None:
         self._before, self._after = before, after

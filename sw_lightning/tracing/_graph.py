@@ -34,6 +34,7 @@ def gauss_newton(outputs: Sequence[Tensor], weights: Sequence[float], parameters
     """
     probes = [torch.zeros_like(output, requires_grad=True) for output in outputs]
     pulled = grad(outputs, parameters, probes, create_graph=True, materialize_grads=True)
+    _check_twice_differentiable(pulled)
 
     def product(vector: Sequence[Tensor]) -> Sequence[Tensor]:
         changes = _pull(pulled, probes, vector)
@@ -47,7 +48,14 @@ def gauss_newton(outputs: Sequence[Tensor], weights: Sequence[float], parameters
 def hessian(loss: Tensor, parameters: Sequence[Tensor]) -> Operator:
     """The second derivative of ``loss`` in the parameters, as a function from a vector to its product with that."""
     gradients = grad(loss, parameters, create_graph=True, materialize_grads=True)
+    _check_twice_differentiable(gradients)
     return lambda vector: _pull(gradients, parameters, vector)
+
+
+def _check_twice_differentiable(gradients: Sequence[Tensor]) -> None:
+    """A function marked once_differentiable cuts the graph in silence, and all behind it would count as flat."""
+    if any(node.name().endswith("::Error") for node in graph_nodes(gradients)):  # type: ignore[attr-defined]
+        raise RuntimeError("a layer has no second derivative")
 
 
 def _pull(outputs: Sequence[Tensor], inputs: Sequence[Tensor], vector: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sw_lightning._numerics import full_precision
 from sw_lightning._paths import first_line
@@ -35,6 +36,7 @@ class Probe:
         on_record: Told of each evaluation of our own loss that takes a gradient. It may return a new value.
         on_backward: Given each loss and its terms, just before the backward pass. None traces nothing.
         known: The p and root of the traced terms, by d. It is added to.
+        second_order: Compute attention in plain operations, since the fused kernels have no second derivative.
 
     Attributes:
         problem: What went wrong while a graph was examined, if anything did. That never stops training.
@@ -43,8 +45,9 @@ class Probe:
     def __init__(
         self,
         on_record: Callable[[LossRecord], Tensor | None],
-        on_backward: Callable[[Tensor, list[Term]], None] | None,
+        on_backward: Callable[[Tensor, list[Term]], object] | None,
         known: dict[int, Convention],
+        second_order: bool = False,
     ) -> None:
         self._on_record, self._on_backward, self._known = on_record, on_backward, known
         self._reported: list[Term] = []
@@ -53,10 +56,12 @@ class Probe:
         self._contexts.enter_context(watch_losses(self._watch))
         if on_backward is not None:
             self._contexts.enter_context(_uncompiled())
+            if second_order:
+                self._contexts.enter_context(sdpa_kernel(SDPBackend.MATH))
             self._contexts.enter_context(self._tracer)
 
     def close(self) -> None:
-        self._tracer.is_active, self._tracer.sorted, self._reported = False, [], []
+        self._tracer.is_active, self._tracer.sorted, self._tracer.compared, self._reported = False, [], [], []
         self._contexts.close()
 
     def _watch(self, record: LossRecord) -> Tensor | None:
@@ -72,7 +77,7 @@ class Probe:
             nodes = graph_nodes([loss])
             terms = [term for term in self._reported if term.record.value.grad_fn in nodes]
             try:
-                terms += traced_terms(self._tracer.sorted, loss.sum(), self._reported, self._known)
+                terms += traced_terms(self._tracer, loss.sum(), self._reported, self._known)
             except RuntimeError as error:
                 self.problem = first_line(error)
         return terms

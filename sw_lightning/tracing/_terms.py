@@ -1,8 +1,9 @@
 """The SW terms of a loss: the ones that report themselves, and the ones that tracing finds."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import NamedTuple
 
 import torch
@@ -11,15 +12,16 @@ from torch.autograd import grad
 
 from sw_lightning._checks import working_dtype
 from sw_lightning._numerics import safe_power, unit
+from sw_lightning._random import derived_generator
 from sw_lightning.loss import LossRecord
 from sw_lightning.tracing._graph import graph_nodes
-from sw_lightning.tracing._tracer import Sorted
+from sw_lightning.tracing._tracer import Sorted, Tracer
 from sw_lightning.transport import Matching, line_costs
 
 _ORDERS = (2, 1, 1.5, 3, 4, 5, 6, 8)
 _TESTED_SLICES = 8
 # Between a term's gradient and that of the best order. Weights on the points, which cannot be seen, lower it.
-_LEAST_COSINE = 0.6
+_LEAST_COSINE, _LEAST_MOVED = 0.6, 0.55
 
 
 class Convention(NamedTuple):
@@ -65,7 +67,7 @@ class Term:
         own, other = sorted(self.sorts, key=lambda side: not side.values.requires_grad)
         (theirs,) = grad(loss, own.values, retain_graph=True, materialize_grads=True)
         _, cost, ours = _cost_and_gradient(own.rows, other.rows, record.p)
-        in_cost = (_flat(theirs.movedim(own.dim, -1)) * ours).sum() / ours.square().sum()
+        in_cost = (_flat(own.rows_of(theirs)) * ours).sum() / ours.square().sum()
         # Directions of another length, or scaled projections, change the cost by a known factor.
         return (in_cost * record.p / 2 * cost / record.squared).nan_to_num(0.0).item()
 
@@ -75,21 +77,28 @@ def reported_term(record: LossRecord) -> Term:
     return Term(record, [record.value], "our SW loss")
 
 
-def traced_terms(
-    sorts: Sequence[Sorted], loss: Tensor, ours: Iterable[Term], known: dict[int, Convention]
-) -> Iterator[Term]:
+def traced_terms(tracer: Tracer, loss: Tensor, ours: Iterable[Term], known: dict[int, Convention]) -> Iterator[Term]:
     """Pair up sorted projections that share their directions. ``known`` remembers each d's p and root."""
     reported = {_storage(term.record.directions) for term in ours}
-    waiting = [one for one in sorts if reported.isdisjoint(map(_storage, one.product.operands))]
+    waiting = [one for one in tracer.sorted if reported.isdisjoint(map(_storage, _operands(one)))]
     in_loss = graph_nodes([loss])
     while waiting:
         first = waiting.pop(0)
-        for place, second in enumerate(waiting):
-            if (sides := _direction_sides(first, second)) is not None:
-                del waiting[place]
-                if any(one.values.grad_fn in in_loss for one in (first, second)):
-                    yield from _identified((first, second), sides, loss, known)
-                break
+        place = next((place for place, other in enumerate(waiting) if _direction_sides(first, other)), None)
+        if place is not None:
+            pairs = [(first, waiting.pop(place))]
+        else:
+            stacks = [
+                dim for dim, size in enumerate(first.values.shape) if size == 2 and dim != first.dim % first.values.ndim
+            ]
+            pairs = [pair for pair in tracer.compared if pair[0] is first]
+            pairs += [(first._replace(part=(dim, 0)), first._replace(part=(dim, 1))) for dim in stacks]
+        found = (_identified(pair, loss, known) for pair in pairs if any(one.values.grad_fn in in_loss for one in pair))
+        yield from islice(filter(None, found), 1)
+
+
+def _operands(one: Sorted) -> tuple[Tensor, ...]:
+    return () if one.product is None else one.product.operands
 
 
 def _storage(tensor: Tensor) -> int:
@@ -98,7 +107,7 @@ def _storage(tensor: Tensor) -> int:
 
 def _direction_sides(first: Sorted, second: Sorted) -> tuple[int, int] | None:
     """Which operand of each product holds the directions, if the two are projections on the same ones."""
-    if first.values is second.values or first.rows.shape[:-1].numel() == 0:
+    if (first.values is second.values and first.part == second.part) or first.rows.shape[:-1].numel() == 0:
         return None
     try:
         torch.broadcast_shapes(first.rows.shape[:-1], second.rows.shape[:-1])
@@ -106,30 +115,35 @@ def _direction_sides(first: Sorted, second: Sorted) -> tuple[int, int] | None:
         return None
     shared = [
         (i, j)
-        for i, a in enumerate(first.product.operands)
-        for j, b in enumerate(second.product.operands)
+        for i, a in enumerate(_operands(first))
+        for j, b in enumerate(_operands(second))
         if a is b or (a.shape == b.shape and (_storage(a) == _storage(b) or torch.equal(a, b)))
     ]
     # Both operands are shared where the clouds were joined and projected at once.
-    return min(shared, key=lambda sides: first.product.operands[sides[0]].requires_grad, default=None)
+    return min(shared, key=lambda sides: _operands(first)[sides[0]].requires_grad, default=None)
 
 
-def _identified(
-    sorts: tuple[Sorted, Sorted], sides: tuple[int, int], loss: Tensor, known: dict[int, Convention]
-) -> Iterator[Term]:
-    directions = sorts[0].product.rows[sides[0]]().detach()
+def _identified(sorts: tuple[Sorted, Sorted], loss: Tensor, known: dict[int, Convention]) -> Term | None:
+    (own, other), sizes = (one.product for one in sorts), [one.rows.shape[-1] for one in sorts]
+    assert own is not None
+    sides = (int(own.operands[0].requires_grad),) * 2 if other is None else _direction_sides(*sorts)
+    if sides is None:
+        return None
+    directions, x = own.rows[sides[0]]().detach(), own.rows[1 - sides[0]]()
+    # A layer's outputs that are sorted within each row, as logits may be, are not a cloud's projections.
+    if min(sizes) < 2 or sorts[0].rows.shape[:-1].numel() % directions.shape[-2]:
+        return None
     dim = directions.shape[-1]
     directions = unit(
         directions[(0,) * (directions.ndim - 2)].float() if directions.shape[-2] > 1 else _flat(directions)
     )
-    x, y = (one.product.rows[1 - side]() for one, side in zip(sorts, sides, strict=True))
-    sizes = [one.rows.shape[-1] for one in sorts]
-    if sorts[0].product is sorts[1].product and sum(sizes) == x.shape[-2]:
+    y = _cloud_like(sorts[1].rows, x) if other is None else other.rows[1 - sides[1]]()
+    if own is other and sum(sizes) == x.shape[-2]:
         order = -1 if _comes_later(*sorts) else 1
         x, y = _parts(x, sizes[::order])[::order]
     x, y = (_as_clouds(rows, size) for rows, size in zip((x, y), sizes, strict=True))
-    if (convention := known.get(dim) or _convention(sorts, loss)) is None:
-        return
+    if (convention := _convention(sorts, loss, known.get(dim))) is None:
+        return None
     known[dim] = convention
     # A few slices of a few pairs are enough for the size of the distance.
     samples = [_flat(directions[:64] @ _flat3(cloud.detach().float())[:4].mT) for cloud in (x, y)]
@@ -137,9 +151,16 @@ def _identified(
     value = line_costs(samples[0][:rows], samples[1][:rows], Matching(convention.p, portable=True)).mean()
     value = safe_power(value, 1 / convention.p) if convention.root else value
     record = LossRecord(x, y, directions, None, *convention, value)
-    yield Term(
-        record, [one.values for one in sorts if one.values.requires_grad], "the loss's sorted projections", sorts
-    )
+    outlets = list({id(one.values): one.values for one in sorts if one.values.requires_grad}.values())
+    return Term(record, outlets, "the loss's sorted projections", sorts)
+
+
+def _cloud_like(quantiles: Tensor, moving: Tensor) -> Tensor:
+    """A stand-in for a target that is known only by its slices. If they are all alike, it is isotropic."""
+    lines = _flat(quantiles)
+    if not torch.allclose(lines, lines[:1]):
+        return moving.detach()
+    return lines.std() * torch.randn(moving.shape, generator=derived_generator("stand-in")).to(lines)
 
 
 def _parts(joined: Tensor, sizes: list[int]) -> list[Tensor]:
@@ -181,15 +202,27 @@ def _cost_and_gradient(own: Tensor, other: Tensor, p: float, graph: bool = False
     return rows, cost if graph else cost.detach(), grad(cost, rows, create_graph=graph)[0]
 
 
-def _convention(sorts: tuple[Sorted, Sorted], loss: Tensor) -> Convention | None:
+def _pulls_together(own: Sorted, other: Sorted, loss: Tensor, slopes: Tensor) -> bool:
+    """A distance moves most points, and pulls its two clouds in opposite ways. A loss on a tail, or a sum, does not."""
+    if (slopes != 0).float().mean() < _LEAST_MOVED:
+        return False
+    if not other.values.requires_grad or own.rows.shape[:-1] != other.rows.shape[:-1]:
+        return True
+    (theirs,) = grad(loss, other.values, retain_graph=True, materialize_grads=True)
+    # A side that was detached after its sort has no pull at all.
+    pulls = slopes.sum(1), _flat(other.rows_of(theirs)).sum(1)
+    return not theirs.any() or bool((pulls[0] + pulls[1]).norm() <= 0.1 * slopes.abs().sum(1).norm())
+
+
+def _convention(sorts: tuple[Sorted, Sorted], loss: Tensor, known: Convention | None) -> Convention | None:
     """p is the order whose gradient points as the loss's does. A root shows in the loss's second derivative.
 
     With S for the mean W_p^p, a term c S^(q / p) has ``T'' / T' - S'' / S' = (q / p - 1) S' / S`` along any line. That
     holds whatever c is, and whatever other terms are added.
     """
     own, other = sorted(sorts, key=lambda side: not side.values.requires_grad)
-    (theirs,) = grad(loss, own.values, create_graph=True, materialize_grads=True)
-    slopes = _flat(theirs.movedim(own.dim, -1))
+    (theirs,) = grad(loss, own.values, create_graph=known is None, retain_graph=True, materialize_grads=True)
+    slopes = _flat(own.rows_of(theirs))
     few = slice(None) if own.rows.shape[:-1] != other.rows.shape[:-1] else slice(_TESTED_SLICES)
     tested = (own.rows, other.rows) if few.stop is None else (_flat(own.rows)[few], _flat(other.rows)[few])
 
@@ -197,9 +230,14 @@ def _convention(sorts: tuple[Sorted, Sorted], loss: Tensor) -> Convention | None
         pointing = (unit(_cost_and_gradient(*tested, p)[2]) * unit(slopes[few].detach())).sum(1)
         return pointing.mean().abs().nan_to_num(0.0).item()
 
-    best, p = max(((cosine(order), order) for order in _ORDERS), key=lambda found: round(found[0], 5))
-    if best < _LEAST_COSINE:
+    best, p = max(
+        ((cosine(order), order) for order in (_ORDERS if known is None else [known.p])),
+        key=lambda found: round(found[0], 5),
+    )
+    if best < _LEAST_COSINE or not _pulls_together(own, other, loss, slopes.detach()):
         return None
+    if known is not None:
+        return known
     if p == 1 or not slopes.requires_grad:
         return Convention(p, False)
     line = _cost_and_gradient(own.rows, other.rows, 2)[2]
@@ -208,7 +246,7 @@ def _convention(sorts: tuple[Sorted, Sorted], loss: Tensor) -> Convention | None
     their_first, our_first = (slopes * line).sum(), (ours * line).sum()
     (their_change,) = grad(their_first, own.values, retain_graph=True, materialize_grads=True)
     their_second, our_second = (
-        (_flat(their_change.movedim(own.dim, -1)) * line).sum(),
+        (_flat(own.rows_of(their_change)) * line).sum(),
         (grad(our_first, rows)[0] * line).sum(),
     )
     degree = (p * (1 + cost / our_first * (their_second / their_first - our_second / our_first))).item()

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
@@ -16,19 +17,31 @@ _KEEPING = frozenset(
     "permute repeat repeat_interleave reshape split squeeze swapaxes t tensor_split to transpose type type_as unbind "
     "unflatten unsqueeze view view_as add sub mul div true_divide __mul__ __rmul__ __truediv__".split()
 )
-_SORTS = ("sort", "argsort", "msort")
+_SORTS = ("sort", "argsort", "msort", "topk")
+_COMPARISONS = ("sub", "__sub__", "__rsub__", "subtract", "mse_loss", "l1_loss")
 
 
 class Sorted(NamedTuple):
-    """Projections, the dimension that they were sorted along, and the product that they came from."""
+    """Projections, the dimension that they were sorted along, and the product that they came from.
+
+    Attributes:
+        product: None for sorted constants that a projection was compared with, such as a law's quantiles.
+        part: If two clouds were sorted in one call, the dimension that stacks them, and this one's place in it.
+    """
 
     values: Tensor
     dim: int
-    product: Product
+    product: Product | None
+    part: tuple[int, int] | None = None
 
     @property
     def rows(self) -> Tensor:
-        return self.values.movedim(self.dim, -1)
+        return self.rows_of(self.values)
+
+    def rows_of(self, like_values: Tensor) -> Tensor:
+        """With each slice in a row."""
+        own = like_values if self.part is None else like_values.narrow(*self.part, 1)
+        return own.movedim(self.dim, -1)
 
 
 class Tracer(TorchFunctionMode):
@@ -41,6 +54,8 @@ class Tracer(TorchFunctionMode):
         self._before_backward = before_backward
         # For each tensor of projections: its product, and the tensor that it was detached from, if any.
         self._origins = WeakTensorKeyDictionary()
+        self._results = WeakTensorKeyDictionary()
+        self.compared: list[tuple[Sorted, Sorted]] = []
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -49,6 +64,20 @@ class Tracer(TorchFunctionMode):
             yield
         finally:
             self.is_active = was_active
+
+    def _note_constants(self, operands: Sequence[object]) -> None:
+        """Sorted projections may be compared with values that are in order already."""
+        tensors = [one for one in operands if isinstance(one, Tensor)]
+        for own, other in [tensors, tensors[::-1]] if len(tensors) == 2 else []:
+            is_constant = not (other.requires_grad or other in self._results)
+            if (
+                (found := self._results.get(own)) is not None
+                and is_constant
+                and torch.broadcast_shapes(own.shape, other.shape) == own.shape
+            ):
+                steps = (values := other.expand_as(own).to(own)).diff(dim=found.dim)
+                if steps.any() and ((steps >= 0).all() or (steps <= 0).all()):
+                    self.compared.append((found, Sorted(values, found.dim, None)))
 
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -62,14 +91,24 @@ class Tracer(TorchFunctionMode):
                 self._before_backward(loss)
         result = func(*args, **kwargs)
         origin = self._origins.get(first) if isinstance(first, Tensor) else None
+        if name in _COMPARISONS:
+            self._note_constants([*args, *kwargs.values()][:2])
         if first is None or origin is None or not (name in _SORTS or name in _KEEPING):
             if isinstance(result, Tensor) and (product := read_product(name, args, kwargs)) is not None:
                 self._origins[result] = product, None
         elif name in _SORTS:
-            dim = args[1] if len(args) > 1 and type(args[1]) is int else kwargs.get("dim", kwargs.get("axis", -1))
-            self.sorted.append(
-                Sorted(first if origin[1] is None else origin[1], 0 if name == "msort" else dim, origin[0])
+            place = 2 if name == "topk" else 1
+            dim = (
+                args[place]
+                if len(args) > place and type(args[place]) is int
+                else kwargs.get("dim", kwargs.get("axis", -1))
             )
+            ordered = result if isinstance(result, Tensor) else result[0]
+            if ordered.shape == first.shape:  # the top few are no distribution
+                self.sorted.append(
+                    Sorted(first if origin[1] is None else origin[1], 0 if name == "msort" else dim, origin[0])
+                )
+                self._results[ordered] = self.sorted[-1]
         else:
             for part in result if isinstance(result, tuple | list) else [result]:
                 if isinstance(part, Tensor) and part is not first:

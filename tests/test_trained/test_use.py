@@ -93,7 +93,7 @@ def test_exports_match_without_this_package(runs):
     folders = {name: runs / name for name in ("standard", "optimal", "small", "generator")}
     expected = {}
     for name, folder in folders.items():
-        inputs = torch.randn(300, 8) if name == "generator" else torch.tensor(table(300).to_numpy()).float()
+        inputs = torch.randn(300, 4) if name == "generator" else torch.tensor(table(300).to_numpy()).float()
         with torch.no_grad():
             expected[name] = inputs, (outputs := load(folder)(inputs))
         for suffix in ("pt2", "onnx"):
