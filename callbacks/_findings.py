@@ -1,7 +1,7 @@
 """What drives one optimiser in someone else's module: which terms, and how sharply."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -12,11 +12,14 @@ from sw_lightning import _distributed as group
 from sw_lightning._numerics import mean_variance, widest_float
 from sw_lightning._paths import first_line
 from sw_lightning.rates import innermost, leading_group, slice_curvature, top_eigenpair
-from sw_lightning.tracing import Operator, Term, gauss_newton, hessian
+from sw_lightning.tracing import Operator, Term, gauss_newton, hessian, normalised_leaves
 
 _FIRST_ITERATIONS, _LATER_ITERATIONS = 4, 1
 # SGD is stable on the loss's other terms at the automatic rate, if their top eigenvalue counts this much.
 _HESSIAN_SHARE = 1.5
+# Weights before a batch norm answer too long a step by growing, which flattens the network (Arora et al., 2019).
+# That costs them speed later, so it is allowed only where they hold nearly all curvature, and starve the other layers.
+_NORMALISED_SHARE = 1 / 16
 
 
 @dataclass
@@ -50,9 +53,13 @@ class Findings:
 
 
 class Examiner:
-    """Reads backward passes for one optimiser. All ranks reach the same findings."""
+    """Reads backward passes for one optimiser. All ranks reach the same findings.
 
-    def __init__(self, optimizer: Optimizer) -> None:
+    If it is ``daring``, it discounts the curvature that a batch norm makes harmless.
+    """
+
+    def __init__(self, optimizer: Optimizer, daring: bool) -> None:
+        self._daring = daring
         self._optimizer = innermost(optimizer)
         self.vectors: dict[str, Sequence[Tensor]] = {}
 
@@ -102,17 +109,26 @@ class Examiner:
         parameters = [weight for weight in self.parameters() if weight.requires_grad]
         if not max(weights, default=0) > 0:
             return 0.0
-        curvature = self._top("terms", gauss_newton(outputs, weights, parameters), parameters)
+        operator = gauss_newton(outputs, weights, parameters)
+        curvature = self._top("terms", operator, parameters)
+        if self._daring and (normalised := normalised_leaves(outputs)):
+            discounted = self._top("discounted", operator, parameters, normalised)
+            curvature = discounted if discounted < 2 * _NORMALISED_SHARE * curvature else curvature
         if found.has_others:
             curvature += _HESSIAN_SHARE * self._top("loss", hessian(loss, parameters), parameters)
         return curvature
 
-    def _top(self, name: str, operator: Operator, parameters: Sequence[Tensor]) -> float:
-        """In units of the leading group's rate, since the other groups' rates keep their ratio to it."""
+    def _top(
+        self, name: str, operator: Operator, parameters: Sequence[Tensor], discounted: Collection[int] = ()
+    ) -> float:
+        """In units of the leading group's rate, since the other groups keep their ratio to it."""
         groups = self._optimizer.param_groups
         first = float(leading_group(self._optimizer)["lr"])
         ratios = {id(one): float(part["lr"]) / first if first else 1.0 for part in groups for one in part["params"]}
-        roots = [ratios[id(weight)] ** 0.5 for weight in parameters]
+        roots = [
+            (ratios[id(weight)] * (_NORMALISED_SHARE if id(weight) in discounted else 1)) ** 0.5
+            for weight in parameters
+        ]
 
         def scaled(vector: Sequence[Tensor]) -> list[Tensor]:
             return [part if root == 1 else part * root for part, root in zip(vector, roots, strict=True)]

@@ -62,7 +62,11 @@ class Lane:
         total_steps: float,
         scheduler: object,
     ) -> None:
-        self.optimizer, self.is_sgd, self.examiner = innermost(optimizer), is_sgd(optimizer), Examiner(optimizer)
+        self.optimizer, self.is_sgd, self.examiner = (
+            innermost(optimizer),
+            is_sgd(optimizer),
+            Examiner(optimizer, policy.automatic),
+        )
         self._module, self._policy, self._factor = module, policy, factor
         self._total_steps, self._is_scheduled = total_steps, scheduler is not None
         self._peaks = getattr(scheduler, "max_lrs", None)

@@ -1,17 +1,20 @@
 """What an autograd graph says about a step: which parameters a tensor reaches, and how sharply."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import grad
 
 
-def graph_nodes(outputs: Iterable[Tensor], stops: Iterable[Tensor] = ()) -> set[object]:
+def graph_nodes(outputs: Iterable[Tensor], stops: Iterable[Tensor] = ()) -> set[Any]:
     """The autograd nodes that gradients from ``outputs`` reach without passing through ``stops``."""
-    blocked = {tensor.grad_fn for tensor in stops}
-    seen: set[object] = set()
-    pending = [tensor.grad_fn for tensor in outputs]
+    return _reached([tensor.grad_fn for tensor in outputs], {tensor.grad_fn for tensor in stops})
+
+
+def _reached(pending: list[Any], blocked: Collection[object] = ()) -> set[Any]:
+    seen: set[Any] = set()
     while pending:
         if (node := pending.pop()) is not None and node not in seen and node not in blocked:
             seen.add(node)
@@ -22,6 +25,12 @@ def graph_nodes(outputs: Iterable[Tensor], stops: Iterable[Tensor] = ()) -> set[
 def reached_leaves(outputs: Iterable[Tensor], stops: Iterable[Tensor] = ()) -> set[int]:
     """The ids of the parameters among those nodes."""
     return {id(node.variable) for node in graph_nodes(outputs, stops) if hasattr(node, "variable")}
+
+
+def normalised_leaves(outputs: Iterable[Tensor]) -> set[int]:
+    """The ids of the parameters whose effect on ``outputs`` passes through a batch normalisation."""
+    inputs = [node.next_functions[0][0] for node in graph_nodes(outputs) if "BatchNorm" in node.name()]
+    return {id(node.variable) for node in _reached(inputs) if hasattr(node, "variable")}
 
 
 Operator = Callable[[Sequence[Tensor]], Sequence[Tensor]]
@@ -54,7 +63,7 @@ def hessian(loss: Tensor, parameters: Sequence[Tensor]) -> Operator:
 
 def _check_twice_differentiable(gradients: Sequence[Tensor]) -> None:
     """A function marked once_differentiable cuts the graph in silence, and all behind it would count as flat."""
-    if any(node.name().endswith("::Error") for node in graph_nodes(gradients)):  # type: ignore[attr-defined]
+    if any(node.name().endswith("::Error") for node in graph_nodes(gradients)):
         raise RuntimeError("a layer has no second derivative")
 
 

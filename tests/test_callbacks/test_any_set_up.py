@@ -109,6 +109,18 @@ def test_curvature_is_measured_through_fused_attention_and_not_past_a_cut():
     assert rate(Once.apply) == pytest.approx(0.01, rel=0.01)
 
 
+@pytest.mark.parametrize(("scale", "is_discounted"), [(0.01, True), (100.0, False)])
+def test_curvature_before_a_batch_norm_is_discounted_only_where_it_starves_the_rest(scale, is_discounted):
+    def rate(layer):
+        project = Project(layer=layer)
+        project.first.weight.data *= scale
+        return fit(project, ESSFCallback(lr="auto"), steps=1).rates[0]
+
+    by_hand = rate(lambda h: (h - h.mean(0)) / (h.var(0, correction=0) + 1e-5).sqrt())
+    ratio = rate(lambda h: nn.functional.batch_norm(h, None, None, training=True)) / by_hand
+    assert ratio == pytest.approx(16 if is_discounted else 1, rel=0.15)
+
+
 @pytest.mark.parametrize("lr", [None, "auto"])
 def test_a_frozen_group_and_a_maximised_loss_get_the_plain_rate(lr):
     def frozen(model):
