@@ -9,7 +9,7 @@ import pytest
 import torch
 from support import ROOT, command, recipe, refusal
 
-from sw_lightning import DatasetFlow, ParticleFlow, ResidualTranslator, SWGenerator
+from sw_lightning import DatasetFlow, Harmonizer, ParticleFlow, ResidualTranslator, SWGenerator, Translator, load
 
 FIXTURES = ROOT / "tests" / "fixtures"
 FORMATS = pytest.mark.parametrize("folder", [FIXTURES / f"format-{number}" for number in "123"], ids=list("123"))
@@ -74,3 +74,13 @@ def test_released_runs_on_tables_go_on_and_a_misread_is_named(capsys):
     line = refusal(capsys, "translate", "--resume", "--steps", 4, out="gases")
     assert "misread" in line and "--columns CO O3" in line
     assert recipe("translate", "--resume", "--steps", 4, "--columns", "CO", "O3", out="gases")["steps"] == 4
+
+
+def test_chains_and_harmonisers_of_format_3_give_what_they_gave():
+    folder = FIXTURES / "format-3"
+    expected = np.load(folder / "expected.npz")
+    for estimator, name, table in ((Translator, "chain", "one.csv"), (Harmonizer, "harmonize", "two.csv")):
+        moved = estimator.load(folder / name).transform(pd.read_csv(folder / table))
+        np.testing.assert_allclose(moved[["x", "y"]][:20], expected[name], rtol=1e-4, atol=1e-5)
+    made = load(folder / "chain-generator")(torch.eye(3)).detach()
+    np.testing.assert_allclose(made, expected["chain-generator"], rtol=1e-4, atol=1e-5)
