@@ -86,7 +86,7 @@ def all_batches(table: pd.DataFrame, held: np.ndarray, seed: int, keep: str | No
         return moved
 
     def ours(keep: str | None) -> np.ndarray:
-        harmonizer = Harmonizer(batch="batch", keep=keep and [keep], held_out=0, seed=seed, progress=False)  # type: ignore[arg-type]
+        harmonizer = Harmonizer(batch="batch", keep=keep and [keep], held_out=0, seed=seed, progress=False)
         return features(harmonizer.fit(table[~held]).transform(table))
 
     known = table[["age"]].to_numpy() if keep == "age" else np.zeros((len(table), 0))

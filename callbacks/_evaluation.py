@@ -54,6 +54,7 @@ class EvaluatingCallback(EitherCallback):
         self._seen: list[tuple[Tensor, Tensor]] = []
         self._has_started = self._has_warned = False
         self._wants_epoch: bool | None = None
+        self._reported_at = -1
 
     def _can_make(self, pl_module: LightningModule) -> bool:
         samples = self._target is not None and callable(getattr(pl_module, "sample", None))

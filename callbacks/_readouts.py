@@ -33,7 +33,7 @@ class Readout(NamedTuple):
 def read(loss: Tensor, terms: Sequence[Term], parameters: Sequence[Tensor], with_noise: bool = True) -> Readout:
     """All ranks must call this, and all get the mean of their figures."""
     try:
-        found = (
+        found: tuple[float, ...] = (
             *_ratio_and_angle(loss, terms, parameters),
             *_noise_and_floor(terms[0], parameters if with_noise else []),
         )

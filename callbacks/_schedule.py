@@ -29,9 +29,8 @@ class Schedule:
     def start(self, trainer: Trainer, keys: Collection[str]) -> None:
         """Find the callbacks that read one of ``keys``, as ``EarlyStopping`` and ``ModelCheckpoint`` do."""
         self.began, self.spent = time.perf_counter(), 0.0
-        readers = [
-            one for one in trainer.callbacks if isinstance(key := getattr(one, "monitor", None), str) and key in keys
-        ]  # type: ignore[attr-defined]
+        callbacks = trainer.callbacks  # type: ignore[attr-defined]
+        readers = [one for one in callbacks if isinstance(key := getattr(one, "monitor", None), str) and key in keys]
         self.is_read = bool(readers) or any(config.monitor in keys for config in trainer.lr_scheduler_configs)
         self._step_gaps = [
             gap for gap in (self.every_n_steps, *(getattr(one, "_every_n_train_steps", 0) for one in readers)) if gap

@@ -95,7 +95,7 @@ class CloudsDataModule(LightningDataModule):
         self.columns: list[str] | None = None
         self.held_out_rows: dict[str, Tensor] = {}
         self.keep, self.annotations = listed(keep), dict[str, Cells]()
-        self._label = listed(choice and choice.label)
+        self._label = listed(choice.label if choice else None)
         self._kept: dict[str, list[str] | None] = {}
         self._key: str | None = None
         self.name = described(source, target)
@@ -157,7 +157,7 @@ class CloudsDataModule(LightningDataModule):
         given = {name: one for name, one in zip(("source", "target"), self._given, strict=True) if one is not None}
         choice = self._choice
         if self.keep:
-            choice = replace(choice or ColumnChoice(), ignore=[*listed(choice and choice.ignore), *self.keep])
+            choice = replace(choice or ColumnChoice(), ignore=[*listed(choice.ignore if choice else None), *self.keep])
         cells = {
             name: read_annotations(one, self._label, choice) | required_annotations(one, {"--keep": self.keep}, choice)
             for name, one in given.items()

@@ -44,7 +44,8 @@ class RandomBatches:
         whole = Batch(clouds[0] if len(clouds) > 1 else torch.empty(0), clouds[-1], None, None, *contexts)
         training, aside = whole.split(validation) if validation else (whole, None)
         self.examples, given = Examples(whole, training, aside, schema), slice(2 - len(clouds), 2)
-        self.clouds, self.validation, clouds = list(clouds), aside and list(aside[given]), training[given]
+        self.clouds, self.validation = list(clouds), None if aside is None else list(aside[:2])[given]
+        clouds = list(training[:2])[given]
         self._clouds = [cloud.to(device) if _fits(cloud, device) else cloud for cloud in clouds]
         self._contexts = [
             own.to(cloud.device) for own, cloud in zip(training[4:], self._clouds, strict=False) if own is not None

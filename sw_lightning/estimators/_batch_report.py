@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from sw_lightning.estimators._measuring import before_and_after
 from sw_lightning.estimators._report import Identity, Report
 from sw_lightning.files import Schema, shortened
 from sw_lightning.metrics import apart, batch_share, kept_share
-from sw_lightning.stages import HarmonizingMap
+from sw_lightning.stages import Chain, HarmonizingMap
 from sw_lightning.transport import GaussianMap
 
 _CONFOUNDED, _TINY, _MOST_ROWS = 0.8, 30, 6000
@@ -55,8 +56,8 @@ def batch_report(
     unmoved = [
         name
         for number, name in enumerate(schema.batches)
-        if not list(module.chains[number]) and number != module.anchor
-    ]  # type: ignore[call-overload]
+        if not any(cast(Chain, module.chains[number]).in_use) and number != module.anchor
+    ]
     notes = [
         *notes,
         *[f"These batches have under {_TINY} rows to fit to, and are only shifted: {shortened(tiny)}."] * bool(tiny),

@@ -30,10 +30,12 @@ def measured(data: CloudsDataModule, module: Any, inputs: Tensor) -> Report:
     lines = {"model": outputs, **baselines(source, data.target.train, None if source is None else inputs, len(outputs))}
     if source is not None:
         lines |= {"start": inputs, "sliced_map": SlicedMap(source, data.target.train)(inputs)}
-    notes, identities, points = _far_value_notes(data, bool(module.method.before)), {}, {}
+    notes, identities, points = _far_value_notes(data, bool(module.method.before)), dict[str, Any](), dict[str, Any]()
     if source is not None and (classes := data.classes()) is not None:
         identities, points = _who_changed(data, lines, *classes)
-    weighted, ours, theirs = module.before.advance(held), slice(None), slice(None)
+    weighted = module.before.advance(held)
+    ours: slice | Tensor = slice(None)
+    theirs = ours
     if weighted.source_weights is not None:
         ours, theirs = thinning(weighted.source_weights).cpu(), thinning(weighted.target_weights).cpu()
         notes.append(

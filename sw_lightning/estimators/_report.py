@@ -211,7 +211,7 @@ class Report:
         if "before" in self.points:
             return _before_and_after(self.points)
         figure = new_figure(3.2 * len(self.points) + 4.4, 3.3)
-        clouds, bars = figure.subfigures(1, 2, width_ratios=[3.2 * len(self.points) + 0.01, 4.4])
+        clouds, bars = figure.subfigures(1, 2, squeeze=False, width_ratios=[3.2 * len(self.points) + 0.01, 4.4])[0]
         if self.points:
             draw_clouds(clouds, {literal(name): torch.from_numpy(rows) for name, rows in self.points.items()})
         axes = bars.subplots()

@@ -23,7 +23,7 @@ class ColumnsAsGiven(OneToOneFeatureMixin, TransformerMixin):
     """What scikit-learn expects a transformer to know of its input."""
 
     def _note_columns(self, names: Any, dim: int) -> None:
-        vars(self).pop("feature_names_in_", None)
+        self.__dict__.pop("feature_names_in_", None)
         self.n_features_in_ = dim if names is None else len(names)
         if names is not None and all(isinstance(name, str) for name in names):
             self.feature_names_in_ = np.array(names, object)
@@ -90,10 +90,9 @@ class Translator(ColumnsAsGiven, TrainingEstimator):
         """
         if isinstance(source, CloudsDataModule) != (target is None):
             raise ValueError("give fit a source and a target, or one CloudsDataModule that holds both")
-        self._fit(None, source, **command) if isinstance(source, CloudsDataModule) else self._fit(
-            source, target, **command
-        )
-        self._note_columns(source.columns if is_frame(source) else self.module_.schema.columns, self.module_.dim)
+        clouds: Any = (None, source) if target is None else (source, target)
+        self._fit(*clouds, **command)
+        self._note_columns(clouds[0].columns if is_frame(source) else self.module_.schema.columns, self.module_.dim)
         return self
 
     def transform(self, rows: Points) -> Any:

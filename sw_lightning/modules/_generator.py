@@ -87,7 +87,7 @@ class SWGenerator(NetworkModule):
         self.noise_dim = noise_dim
         self._keep_settings(noise_dim=noise_dim)
 
-    def forward(self, noise: Tensor) -> Tensor:
+    def forward(self, noise: Tensor) -> Tensor:  # type: ignore[override]
         """Samples (n, d) from noise (n, noise_dim)."""
         return super().forward(noise)
 

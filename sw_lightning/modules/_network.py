@@ -50,7 +50,7 @@ class NetworkModule(SWModule):
         **settings: Any,
     ) -> None:
         method = self.method_for(preset)
-        defaults = {"slicer": method.slicer, "num_slices": method.num_slices}
+        defaults: dict[str, Any] = {"slicer": method.slicer, "num_slices": method.num_slices}
         defaults["momentum"] = method.momentum if settings["optimizer"] is None else 0.0
         super().__init__(**settings | {name: value for name, value in defaults.items() if settings[name] is None})
         self.method = method = method.for_slicer(self.loss.slicer)
@@ -215,7 +215,7 @@ class NetworkModule(SWModule):
         whole = whole or of_all_ranks(self._checked(batch), _CALIBRATION_ROWS)
         if given is not None:
             return given._replace(whole=whole)
-        return Examples(whole, whole, self.kept and whole_clouds(self.trainer.val_dataloaders, self._checked))
+        return Examples(whole, whole, whole_clouds(self.trainer.val_dataloaders, self._checked) if self.kept else None)
 
     def start_from(self, *clouds: Array) -> None:
         """Fit all that comes before the network to a source and a target, or to a generator's target, each (rows, d).
@@ -337,7 +337,7 @@ class NetworkModule(SWModule):
         return super()._objective(record) / self.frame.unit.float() ** (2 if self._session.is_auto else record.degree)
 
     def _watch_order(self, batch: Any, pair: CloudPair) -> None:
-        for name, rows in zip(("source", "target"), self._checked(batch), strict=False):
+        for name, rows in zip(("source", "target"), self._checked(batch)[:2], strict=True):
             self._session.watches[name].add(rows, self._progress.batches)
 
     def _evaluated(self, inputs: Tensor, context: Tensor | None = None, batch_size: int = 8192) -> Tensor:

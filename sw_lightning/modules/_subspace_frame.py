@@ -55,7 +55,8 @@ class SubspaceFrame(Frame):
     def standard_inputs(self, inputs: Tensor) -> Tensor:
         return ((inputs - self.centre) @ self.inlet).clamp(self.bounds[0], self.bounds[1])
 
-    standard_target = standard_inputs
+    def standard_target(self, target: Tensor) -> Tensor:
+        return self.standard_inputs(target)
 
     def moved(self, standard: Tensor, network: nn.Module) -> Tensor:
         return standard + network(standard) * (self.bounds[1] > self.bounds[0])

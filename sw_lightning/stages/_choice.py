@@ -35,7 +35,7 @@ class BestOf(Stage):
             stage = None if make is None else make()
             if stage is not None and stage.fit(training, validation) is False:
                 continue
-            score = discrepancy(validation if stage is None else stage.advance(validation)) if validation else 1.0  # type: ignore[arg-type]
+            score = discrepancy(validation if stage is None else stage.advance(validation)) if validation else 1.0
             if least is None or score < (1 - self._margin) * least:
                 best, least, chosen = stage, score, make
             if validation is None:

@@ -1,6 +1,7 @@
 """Matching rows only with rows that are alike in some known columns."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -129,9 +130,8 @@ class KeptStage(Stage):
     def _features(self, rows: Batch) -> list[list[Tensor]]:
         if not self.levels:
             return [[], []]
-        return [
-            side.features(cloud, context) for side, cloud, context in zip(self.sides, rows[:2], rows[4:], strict=True)
-        ]  # type: ignore[operator]
+        sides: Iterable[Any] = self.sides
+        return [side.features(cloud, context) for side, cloud, context in zip(sides, rows[:2], rows[4:], strict=True)]
 
     def _cells(self, features: list[Tensor]) -> list[Tensor]:
         return [
@@ -178,10 +178,10 @@ class KeptStage(Stage):
     def _fit_map(self, rows: Batch) -> None:
         features = [
             torch.cat([cloud[:, :0], *side], 1).double()
-            for cloud, side in zip(rows, self._features(rows), strict=False)
+            for cloud, side in zip(rows[:2], self._features(rows), strict=True)
         ]
         rows = self._balanced(rows, _FLOOR)
-        fits = [_regression(*side) for side in zip(features, rows, rows.shares(), strict=False)]
+        fits = [_regression(*side) for side in zip(features, rows[:2], rows.shares(), strict=True)]
         (own_middle, own_slopes, own_noise), (_, slopes, noise) = fits
         # Both clouds as they would be at the source's mean features.
         source = rows.source - ((features[0] - own_middle) @ own_slopes).float()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import islice
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -50,7 +51,7 @@ class SlicedStage(Stage):
         if validation is None:
             return self._keep(list(islice(steps, self._most_steps)))
         measure, first = discrepancy_after_spread(training), self.subspace(validation.source)
-        scores, taken, lines = {0: measure(validation)}, [], first.T
+        scores, taken, lines = {0: measure(validation)}, list[Any](), first.T
         if scores[0] < _NO_DIFFERENCE:
             return self._keep([])
         count = _FIRST_CHECK
