@@ -29,8 +29,11 @@ nav:
       - tutorials/translate.md
       - tutorials/callbacks.md
       - tutorials/compare.md
+      - tutorials/harmonize.md
   - How to:
       - how-to/runs.md
+      - how-to/python.md
+      - how-to/identity.md
       - how-to/data.md
       - how-to/pictures.md
       - how-to/callback.md
