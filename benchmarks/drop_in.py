@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 from _adam_projects import ADAM_PROJECTS
+from _balance import BalancingCallback
 from _common import fit, in_parallel, parser, print_table
 from _projects import PROJECTS, AdamGenerator, SquaredGenerator, WideGenerator, mlp
 from lightning.pytorch import Callback
@@ -74,7 +75,7 @@ def report_cost(steps: int) -> None:
 def weighted(folder: Path, name: str, weight: float, balance: float | None, scale: float, seed: int) -> float:
     torch.manual_seed(seed)
     project = ADAM_PROJECTS[name][0](folder, weight, scale)
-    fit(project, None, ADAM_STEPS, [] if balance is None else [ESSFCallback(balance=balance)])
+    fit(project, None, ADAM_STEPS, [] if balance is None else [BalancingCallback(balance)])
     with torch.no_grad():
         return project.eval().score()
 
@@ -201,7 +202,9 @@ def main() -> None:
     flags.add_argument("--steps", type=int, default=300)
     flags.add_argument("--projects", choices=PROJECTS, nargs="+", default=list(PROJECTS))
     flags.add_argument("--cost", type=int, metavar="STEPS", help="time the callback in a run of this length instead")
-    flags.add_argument("--balance", type=Path, metavar="DATA", help="try balance= on three real projects instead")
+    flags.add_argument(
+        "--balance", type=Path, metavar="DATA", help="try balancing the gradients in three real projects instead"
+    )
     flags.add_argument("--advice", action="store_true", help="follow the readouts' advice instead")
     flags.add_argument("--stopping", action="store_true", help="stop early on w2 and on w2_debiased instead")
     options = flags.parse_args()

@@ -13,7 +13,6 @@ from sw_lightning._checks import check_count, check_order, check_positive, check
 from sw_lightning._figures import spectrum_figure
 from sw_lightning._migration import FORMAT, migrated_callback_state
 from sw_lightning.callbacks import _readouts as readouts
-from sw_lightning.callbacks._balance import Balance
 from sw_lightning.callbacks._base import EitherCallback, can_trace, log_figure, log_scalars
 from sw_lightning.callbacks._discovery import Samples, held_losses
 from sw_lightning.callbacks._estimates import Estimate, Estimates
@@ -57,8 +56,6 @@ class ESSFCallback(EitherCallback):
         interval: Batches between estimates. None is 50, and with no other argument it grows to 800.
         smoothing: The share of the old estimate that a new one keeps.
         max_samples: The most rows of a cloud, over all ranks, that an estimate uses.
-        balance: Weight the SW term so that its gradient is this many times as long as the other terms', with any
-            optimiser. The weight falls to a fifth of that as the term nears its floor. It changes the loss's optimum.
 
     Raises:
         ValueError: If an argument names something that is not there, or leaves the samples or the optimiser in doubt.
@@ -83,7 +80,6 @@ class ESSFCallback(EitherCallback):
         interval: int | None = None,
         smoothing: float = 0.7,
         max_samples: int = 1024,
-        balance: float | None = None,
     ) -> None:
         super().__init__()
         check_count("max_samples", max_samples, 2)
@@ -102,11 +98,6 @@ class ESSFCallback(EitherCallback):
         self.mode = choose("mode", mode or "rate", ("rate", "loss"))
         if lr is not None and choose("lr", lr, ("auto",)) and self.mode == "loss":
             raise ValueError("lr='auto' sets the rate, and mode='loss' leaves it alone; give one of them")
-        if balance is not None:
-            check_positive("balance", balance)
-            if mode is not None or lr is not None:
-                raise ValueError("balance= weights the SW term by itself; leave out mode= and lr=")
-        self.balance = balance
         unlimited = effective_dim is not None or not limit
         self._policy = Policy(automatic=lr is not None, insists=unlimited or mode is not None, limited=not unlimited)
         described = (ambient_dim, p, root, estimator, samples, optimizer)
@@ -200,21 +191,20 @@ class ESSFCallback(EitherCallback):
             if self._policy.automatic and pl_module.lr != "auto":
                 raise ValueError(f"ESSFCallback(lr='auto') contradicts the module's lr={pl_module.lr}; give only one")
         self._followed, self._first_batch = None if self._chosen_loss is None else held[0].slicer, self._watch.batches
-        if self.balance is not None and isinstance(pl_module, SWModule):
-            raise ValueError("balance= is for a loss of your own with several terms; leave it out for this module")
-        if self.balance is not None:
-            self._strategy = Balance(self._watch, trainer, self.balance, self._followed, self._saved["lanes"])
-        elif self.mode == "loss":
-            self._strategy = TermScale(self._watch, trainer, held)
-        elif isinstance(pl_module, SWModule):
-            self._strategy = OwnRate(self._watch, trainer, held)
-        else:
-            self._strategy = StrangersRate(self._watch, trainer, self._policy, chosen, self._saved["lanes"])
+        self._strategy = self._strategy_for(trainer, pl_module, held)
+
+    def _strategy_for(self, trainer: Trainer, module: LightningModule, held: list[SlicedWassersteinLoss]) -> Strategy:
+        if self.mode == "loss":
+            return TermScale(self._watch, trainer, held)
+        if isinstance(module, SWModule):
+            return OwnRate(self._watch, trainer, held)
+        return StrangersRate(self._watch, trainer, self._policy, self._chosen_optimizer, self._saved["lanes"])
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         self._close_probe()
         watch, strategy = self._watch, self._strategy
         assert strategy is not None
+        watch.device = pl_module.device
         watch.batch, is_allowed = (
             batch,
             isinstance(pl_module, SWModule) or can_trace(trainer, watch.batches - self._first_batch),

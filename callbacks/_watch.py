@@ -28,6 +28,7 @@ class Watch:
         self.estimates.reset()
         self.batches = self.look_at = 0
         self.batch: object = None
+        self.device = torch.device("cpu")
         self.has_terms = self.looks_rarely = False
 
     def __getstate__(self) -> dict[str, object]:
@@ -62,7 +63,7 @@ class Watch:
             clouds, source = [], ""
         widths = group.gather_integers([len(clouds), clouds[0].shape[1] if clouds else 0], device)
         if clouds and all(width == widths[0] for width in widths):
-            self.estimates.refresh(UNASSIGNED, [cloud.to(device) for cloud in clouds], None, source, 0)
+            self.estimates.refresh(UNASSIGNED, clouds, None, source, 0)
         return self.estimates.leading
 
     def plan_next_look(self, early: Sequence[int]) -> None:
@@ -77,7 +78,7 @@ class Watch:
     def _clouds(self) -> tuple[list[Tensor], str]:
         with torch.no_grad():
             clouds = find_samples(self.batch, self.samples, self.estimates.fixed_d)
-        return list(clouds.values()), " and ".join(clouds)
+        return [cloud.to(self.device) for cloud in clouds.values()], " and ".join(clouds)
 
 
 def agreed_terms(terms: list[Term], device: torch.device) -> list[Term]:

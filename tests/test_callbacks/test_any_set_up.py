@@ -233,29 +233,3 @@ def test_the_advice_follows_the_noise_and_the_floor(messages):
         lambda x, y: sliced_wasserstein(1e-3 * x + torch.randn_like(x), torch.randn_like(x), num_slices=200), 32
     )
     assert near["slice_noise_over_rows"] < 0.5 and 0.6 < near["over_floor"] < 1.5 and "larger batch" in said
-
-
-@pytest.mark.parametrize("term", [sliced_wasserstein, FOUND["topk"]])
-@pytest.mark.parametrize("steps", [1, 8])
-def test_a_balanced_gradient_has_the_stated_length_in_any_units(term, steps):
-    def gradient(loss, *callbacks):
-        model = fit(Project(loss, adam), *callbacks, steps=steps)
-        return torch.cat([weight.grad.flatten() for weight in model.parameters()])
-
-    other = gradient(lambda x, y: (x - 1).square().mean())
-    plain, scaled = (
-        gradient(
-            lambda x, y, scale=scale: term(scale * x, scale * y) + (x - 1).square().mean(), ESSFCallback(balance=3)
-        )
-        for scale in (1, 1000)
-    )
-    assert ((plain - other).norm() / other.norm()).item() == pytest.approx(3, rel=1e-3 if steps == 1 else 0.4)
-    torch.testing.assert_close(scaled, plain, rtol=1e-3, atol=1e-4)
-
-
-def test_the_balance_backs_off_at_the_floor():
-    def loss(x, y):
-        return sliced_wasserstein(1e-3 * x + torch.randn_like(x), torch.randn_like(x)) + x.square().mean()
-
-    fit(Project(loss, adam), callback := ESSFCallback(balance=1), steps=101)
-    assert 0.1 < callback.readouts["gradient_share"] < 0.3

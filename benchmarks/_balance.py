@@ -1,18 +1,22 @@
-"""Holding the SW term's gradient at a stated ratio to that of the other terms."""
+"""Holding the SW term's gradient at a stated ratio to that of the other terms.
+
+This is an experiment, and no part of the package, since one ratio did not carry over to all projects.
+"""
 
 import math
 from collections.abc import Sequence
 from typing import Any
 
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
+from sw_lightning.callbacks import ESSFCallback
 from sw_lightning.callbacks import _readouts as readouts
 from sw_lightning.callbacks import _verdict as verdict
 from sw_lightning.callbacks._strategies import Strategy
 from sw_lightning.callbacks._watch import Watch
-from sw_lightning.loss import LossRecord
+from sw_lightning.loss import LossRecord, SlicedWassersteinLoss
 from sw_lightning.slicers import Slicer
 from sw_lightning.tracing import Term
 
@@ -74,7 +78,18 @@ class Balance(Strategy):
         if self.watch.has_terms:
             verdict.say_found(self.watch, f"The SW term's gradient is held at {self._ratio:g} times the other terms'.")
         else:
-            rank_zero_warn("ESSFCallback(balance=...) found no SW term, and changes nothing; use sliced_wasserstein.")
+            rank_zero_warn("BalancingCallback found no SW term, and changes nothing; use sliced_wasserstein.")
 
     def states(self) -> list[dict[str, Any]]:
         return [dict(self._state)]
+
+
+class BalancingCallback(ESSFCallback):
+    """Weights the SW term so that its gradient is ``ratio`` times as long as the others', and less near its floor."""
+
+    def __init__(self, ratio: float) -> None:
+        super().__init__()
+        self.ratio = ratio
+
+    def _strategy_for(self, trainer: Trainer, module: LightningModule, held: list[SlicedWassersteinLoss]) -> Strategy:
+        return Balance(self._watch, trainer, self.ratio, self._followed, self._saved["lanes"])
