@@ -66,8 +66,7 @@ class EvaluatingCallback(EitherCallback):
         Training's randomness is untouched.
         """
         module: Any = pl_module
-        with in_eval_mode(module), same_randomness(module.device):
-            torch.default_generator.manual_seed(0)
+        with in_eval_mode(module), same_randomness(module.device, seed=0):
             if self._maker is not None:
                 made = self._maker(module) if _takes_arguments(self._maker) else self._maker()
             elif self._source is not None:

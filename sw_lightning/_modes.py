@@ -1,7 +1,7 @@
 """Running a module for a measurement, so that training does not notice."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 
 import torch
 from torch import nn
@@ -23,8 +23,21 @@ def in_eval_mode(module: nn.Module) -> Iterator[None]:
             part.training = training
 
 
-def same_randomness(device: torch.device) -> AbstractContextManager[None]:
-    return torch.random.fork_rng([device] if device.type == "cuda" else [])
+@contextmanager
+def same_randomness(device: torch.device, seed: int | None = None) -> Iterator[None]:
+    """Put the CPU's and the device's random state back afterwards. Inside, both follow ``seed`` if one is given."""
+    backend = None if device.type == "cpu" else getattr(torch, device.type, None)
+    state = backend.get_rng_state(device) if backend is not None and hasattr(backend, "set_rng_state") else None
+    try:
+        with torch.random.fork_rng([]):
+            if seed is not None:
+                torch.default_generator.manual_seed(seed)
+                if backend is not None and state is not None and device.type != "xla":
+                    backend.set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
+            yield
+    finally:
+        if backend is not None and state is not None:
+            backend.set_rng_state(state, device)
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from sw_lightning._checks import as_points, as_tensor, check_clouds, check_exact_size, normalised_weights
-from sw_lightning._numerics import squared_distances
+from sw_lightning._numerics import host_double, squared_distances
 from sw_lightning.busemann._speed import speed_from
 from sw_lightning.transport import optimal_plan
 
@@ -43,7 +43,7 @@ def is_ray(start: Tensor, end: Tensor) -> bool:
     """
     origins, velocities, masses = (part.detach() for part in _paths(start, end))
     rounding = 16 * torch.finfo(origins.dtype).eps * (origins.abs().max() + velocities.abs().max()).item()
-    origins, velocities, masses = origins.double(), velocities.double(), masses.double()
+    origins, velocities, masses = map(host_double, (origins, velocities, masses))
     origins = origins - masses @ origins
     rows, columns, shares = _couple(origins, velocities, masses, masses)
     own, best = masses @ (origins * velocities).sum(1), shares @ (origins[rows] * velocities[columns]).sum(1)

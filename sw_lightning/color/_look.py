@@ -40,6 +40,7 @@ class Look:
         check_positive("smoothing", smoothing)
         if flowed.shape != colours.shape:
             raise ValueError(f"the particles have shape {tuple(flowed.shape)}; give the flowed {tuple(colours.shape)}")
+        colours, weights = colours.detach().cpu().float(), None if weights is None else weights.detach().cpu()
         return cls(_move_field(colours, flowed.detach().cpu().float() - colours, weights, smoothing))
 
     def _field(self, strength: float | None, keep_luminance: bool | None) -> Tensor:

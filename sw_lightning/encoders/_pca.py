@@ -26,7 +26,9 @@ class PCAEncoder(Encoder):
         """The leading ``dim`` components of ``images``, or as many as there are."""
         from sklearn.decomposition import PCA  # slow to import
 
-        fitted = PCA(min(dim, len(images), images[0].numel()), random_state=seed).fit(images.flatten(1).numpy())
+        fitted = PCA(min(dim, len(images), images[0].numel()), random_state=seed).fit(
+            images.flatten(1).numpy(force=True)
+        )
         return cls(torch.from_numpy(fitted.mean_).view(images.shape[1:]), torch.from_numpy(fitted.components_.copy()))
 
     @classmethod
@@ -44,7 +46,7 @@ class PCAEncoder(Encoder):
             np.savez(partial, mean=self.mean.numpy(), components=self.components.numpy())
 
     def encode(self, images: Tensor) -> Tensor:
-        return (images - self.mean).flatten(1) @ self.components.T
+        return (images - self.mean.to(images.device)).flatten(1) @ self.components.to(images.device).T
 
     def decode(self, latents: Tensor) -> Tensor:
         if latents.shape[1] != len(self.components):
@@ -52,4 +54,5 @@ class PCAEncoder(Encoder):
                 f"the decoder takes {len(self.components)} features and the latents have {latents.shape[1]}; "
                 "use the decoder.npz that was written with them"
             )
-        return self.mean + (latents @ self.components).view(-1, *self.mean.shape)
+        mean, components = self.mean.to(latents.device), self.components.to(latents.device)
+        return mean + (latents @ components).view(-1, *mean.shape)

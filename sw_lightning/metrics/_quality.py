@@ -93,7 +93,7 @@ def baselines(source: Tensor | None, target: Tensor, inputs: Tensor | None, coun
     """
     real = sample_rows(target, count, derived_generator("floor"))
     if source is not None and inputs is not None:
-        shift = (target.double().mean(0) - source.double().mean(0)).to(inputs.dtype)
+        shift = (host_double(target).mean(0) - host_double(source).mean(0)).to(inputs.dtype).to(inputs.device)
         return {"mean_shift": inputs + shift, "gaussian_map": GaussianMap(source, target)(inputs), "real_rows": real}
     rows = host_double(sample_rows(target, _MIXTURE_ROWS, derived_generator("mixture")))
     noise = torch.randn(count, rows.shape[1], generator=derived_generator("baseline noise"), dtype=torch.float64)
@@ -103,7 +103,7 @@ def baselines(source: Tensor | None, target: Tensor, inputs: Tensor | None, coun
         "gaussian_map": mean + _gaussian_like(rows - mean, count),
         "gaussian_mixture": _mixture(rows, count),
     }
-    return {name: cloud.to(target.dtype) for name, cloud in made.items()} | {"real_rows": real}
+    return {name: cloud.to(target.dtype).to(target.device) for name, cloud in made.items()} | {"real_rows": real}
 
 
 def _gaussian_like(centred: Tensor, count: int) -> Tensor:
