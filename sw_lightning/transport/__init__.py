@@ -6,7 +6,7 @@ from sw_lightning.transport._debiased import DebiasedDistance, debiased_wasserst
 from sw_lightning.transport._exact import Plan, exact_wasserstein, optimal_plan
 from sw_lightning.transport._gaussian import covariance_factor, gaussian_cost
 from sw_lightning.transport._gaussian_map import GaussianMap
-from sw_lightning.transport._line import line_costs, sorted_rows, wasserstein_1d
+from sw_lightning.transport._line import line_costs, line_costs_and_slopes, sorted_rows, wasserstein_1d
 from sw_lightning.transport._matching import Matching
 from sw_lightning.transport._slices import largest_slice_gap, mean_slice_cost, slice_costs
 
@@ -22,6 +22,7 @@ __all__ = [
     "gaussian_cost",
     "largest_slice_gap",
     "line_costs",
+    "line_costs_and_slopes",
     "mean_slice_cost",
     "optimal_plan",
     "slice_costs",

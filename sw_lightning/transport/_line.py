@@ -71,6 +71,23 @@ def line_costs(a: Tensor, b: Tensor, matching: Matching) -> Tensor:
     return _LineCosts.apply(a, b, matching, solver)
 
 
+def line_costs_and_slopes(
+    a: Tensor, b: Tensor, matching: Matching, a_gradient: bool, b_gradient: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """``line_costs``, with no graph, and each row's gradients where they are asked for.
+
+    ``a`` and ``b`` must be contiguous, and may be overwritten. A gradient that was not asked for holds anything.
+    """
+    if (solver := tuned_solver(a, matching)) is not None:
+        return solver(a, b, matching, a_gradient, b_gradient), a, b
+    if not (a_gradient or b_gradient):
+        return portable_costs(a, b, matching), a, b
+    with torch.enable_grad():
+        costs = portable_costs(a.requires_grad_(), b.requires_grad_(), matching)
+        of_a, of_b = torch.autograd.grad(costs.sum(), (a, b))
+    return costs.detach(), of_a, of_b
+
+
 def sorted_rows(values: Tensor) -> Tensor:
     """Sort along the last dimension, differentiably, with the kernel's own sort where that is faster."""
     if not values.is_cpu or values.itemsize < 4 or torch.compiler.is_compiling() or (cpu := cpu_kernels()) is None:
@@ -80,7 +97,7 @@ def sorted_rows(values: Tensor) -> Tensor:
 
 def tuned_solver(like: Tensor, matching: Matching) -> Solver | None:
     """The solver with closed-form gradients for this problem, or None where only plain torch will do."""
-    if matching.portable or torch.compiler.is_compiling() or (like.ndim > 2 and not like.is_cpu):
+    if matching.portable or torch.compiler.is_compiling():
         return None
     for weights in (matching.a_weights, matching.b_weights):
         if weights is not None and weights.requires_grad:

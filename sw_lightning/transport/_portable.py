@@ -21,8 +21,8 @@ def matched_gaps(a: Tensor, b: Tensor, matching: Matching) -> tuple[Tensor, Tens
     b, b_order = b.sort(dim=-1, stable=True)
     if matching.is_one_to_one(a, b):
         return a - b, None
-    a_levels = _cumulative_weights(matching.a_weights, a_order)
-    b_levels = _cumulative_weights(matching.b_weights, b_order)
+    a_levels = cumulative_weights(matching.a_weights, a_order)
+    b_levels = cumulative_weights(matching.b_weights, b_order)
     if matching.a_weights is not None or matching.b_weights is not None:
         a_levels, b_levels = a_levels.expand_as(a).contiguous(), b_levels.expand_as(b).contiguous()
     levels = torch.cat([a_levels, b_levels], dim=-1).sort(dim=-1).values
@@ -33,7 +33,7 @@ def matched_gaps(a: Tensor, b: Tensor, matching: Matching) -> tuple[Tensor, Tens
     return gaps * (masses > DUST), masses.to(a.dtype)
 
 
-def _cumulative_weights(weights: Tensor | None, order: Tensor) -> Tensor:
+def cumulative_weights(weights: Tensor | None, order: Tensor) -> Tensor:
     """One row for each slice, or a single row when equal weights make all rows alike."""
     if weights is not None:
         return weights.unsqueeze(-2).expand_as(order).gather(-1, order).cumsum(-1)

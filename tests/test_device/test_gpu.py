@@ -80,6 +80,30 @@ def test_compiles_as_one_graph_and_ignores_autocast():
         torch.testing.assert_close(sliced_wasserstein(x, y, directions=directions), expected)
 
 
+@pytest.mark.parametrize(("m", "weighted"), [(60, False), (45, False), (700, True)])
+def test_batches_match_the_cpu(m, weighted):
+    x, y, directions = torch.randn(4, 60, 3), torch.randn(4, m, 3), unit_directions(20, 3, torch.float32)
+    weights = torch.rand(4, m) if weighted else None
+
+    def result(device):
+        rows = x.to(device, copy=True).requires_grad_()
+        values = sliced_wasserstein(rows, y.to(device), y_weights=weights, directions=directions)
+        return values, torch.autograd.grad(values.sum(), rows)
+
+    torch.testing.assert_close(result("cuda"), result("cpu"), check_device=False, rtol=1e-4, atol=1e-5)
+
+
+def test_a_cuda_graph_draws_new_directions_at_each_replay():
+    x, y = (cloud.cuda() for cloud in clouds(300, 300, dtype=torch.float32))
+    expected, graph, values = sliced_wasserstein(x, y, num_slices=2000), torch.cuda.CUDAGraph(), []
+    with torch.cuda.graph(graph):
+        value = sliced_wasserstein(x, y, num_slices=2000)
+    for _ in range(2):
+        graph.replay()
+        values.append(value.item())
+    assert values[0] != values[1] and values == pytest.approx([expected.item()] * 2, rel=0.2)
+
+
 @pytest.mark.parametrize("slicer", slicer_names())
 def test_a_cpu_generator_serves_gpu_data(slicer):
     x, y = clouds()
