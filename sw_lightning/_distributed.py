@@ -85,6 +85,14 @@ def swap_points_for_slices(projections: Tensor, sizes: Sequence[int]) -> Tensor:
     return _SwapPointsForSlices.apply(projections, list(sizes))
 
 
+def swap_slices_for_points(parts: Sequence[Tensor], slices: int) -> Tensor:
+    """The way back, with no gradient: from each rank's (own share of the slices, its points) to (all, own points)."""
+    width = parts[rank()].shape[1]
+    receive = [share * width for share in even_shares(slices, len(parts))]
+    outgoing = torch.cat([part.flatten() for part in parts])
+    return _all_to_all(outgoing, [part.numel() for part in parts], receive).view(slices, width)
+
+
 def replicated(value: Tensor) -> Tensor:
     """Mark a tensor that all ranks hold alike, so that each gets its whole gradient."""
     return _Replicated.apply(value) if value.requires_grad else value
@@ -108,7 +116,7 @@ def mean_over_ranks(value: Tensor) -> Tensor:
     return sum_over_ranks(value) / world_size()
 
 
-def _refuse_second_derivative() -> None:
+def refuse_second_derivative() -> None:
     if torch.is_grad_enabled():
         raise RuntimeError("the global-batch loss has no second derivative; use sync=False with create_graph=True")
 
@@ -127,7 +135,7 @@ class _GatherRows(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        _refuse_second_derivative()
+        refuse_second_derivative()
         return sum_over_ranks(gradient).split(ctx.sizes)[rank()], None
 
 
@@ -159,7 +167,7 @@ class _SwapPointsForSlices(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        _refuse_second_derivative()
+        refuse_second_derivative()
         outgoing = torch.cat([part.flatten() for part in gradient.split(ctx.sizes, dim=1)])
         return _all_to_all(outgoing, ctx.receive, ctx.send).view(ctx.shape), None
 
@@ -171,5 +179,5 @@ class _Replicated(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        _refuse_second_derivative()
+        refuse_second_derivative()
         return sum_over_ranks(gradient) / world_size()

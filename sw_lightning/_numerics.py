@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -107,3 +108,16 @@ def principal_scores(points: Tensor, most: int) -> tuple[Tensor, Tensor, Tensor]
     scores = centred @ axes
     rest = (centred - scores @ axes.T).norm(dim=1) * (variances[:-count].sum() > 1e-9 * variances[-1])
     return scores, torch.stack([(scores / scores.std(0).clamp_min(1e-300)).norm(dim=1), rest], dim=1), axes
+
+
+def scaled_product(a: Tensor, b: Tensor, scale: float) -> Tensor:
+    """``scale * a * b``, in one launch on a device."""
+    if a.is_cpu or torch.compiler.is_compiling():
+        return a * (b * scale)
+    return torch.addcmul(_zero(a.device, a.dtype), a, b, value=scale)
+
+
+@cache
+def _zero(device: torch.device, dtype: torch.dtype) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.zeros((), device=device, dtype=dtype)

@@ -1,7 +1,7 @@
 """Random draws that follow the global seed or a generator, wherever that generator lives."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -36,11 +36,15 @@ def sample_rows(rows: Tensor, most: int, generator: torch.Generator) -> Tensor:
 
 @dataclass
 class Draws:
-    """Makes random tensors of one dtype on one device."""
+    """Makes random tensors of one dtype on one device.
+
+    Tensors come from ``on_device`` if that is set, so that they need not be copied from the host.
+    """
 
     generator: torch.Generator | None
     dtype: torch.dtype
     device: torch.device
+    on_device: torch.Generator | None = None
 
     @property
     def _origin(self) -> torch.device:
@@ -50,17 +54,28 @@ class Draws:
         """Standard normal values."""
         if self.generator is None:  # torch.compile cannot trace the keyword with symbolic sizes
             return torch.randn(shape, dtype=self.dtype, device=self.device)
-        return torch.randn(shape, generator=self.generator, dtype=self.dtype, device=self._origin).to(self.device)
+        return self._drawn(torch.randn, shape)
 
     def uniform(self, *shape: int) -> Tensor:
         """Uniform values in [0, 1)."""
-        return torch.rand(shape, generator=self.generator, dtype=self.dtype, device=self._origin).to(self.device)
+        return self._drawn(torch.rand, shape)
+
+    def _drawn(self, draw: Callable[..., Tensor], shape: tuple[int, ...]) -> Tensor:
+        if self.on_device is not None:
+            return draw(shape, generator=self.on_device, dtype=self.dtype, device=self.device)
+        return self._here(draw(shape, generator=self.generator, dtype=self.dtype, device=self._origin))
+
+    def _here(self, values: Tensor) -> Tensor:
+        # A copy to the host must be waited for, and MPS reads the host's memory after it has been freed.
+        return values.to(self.device, non_blocking=values.is_cpu and self.device.type != "mps")
 
     def sphere(self, count: int, dim: int) -> Tensor:
         """``count`` uniform unit vectors of R^dim."""
         vectors = self.normal(count, dim)
         # An exact zero is drawn once in 2^24 values, and would be no direction at all on a line.
-        return torch.ones_like(vectors).copysign(vectors) if dim == 1 else unit(vectors)
+        if dim == 1:
+            return torch.ones_like(vectors).copysign(vectors)
+        return unit(vectors) if dim < 4 else vectors / torch.linalg.vector_norm(vectors, dim=-1, keepdim=True)
 
     def seed(self) -> int:
         """A seed for another library's generator."""
@@ -72,7 +87,7 @@ class Draws:
 
     def tensor(self, values: np.ndarray) -> Tensor:
         """Bring values drawn by NumPy to this dtype and device."""
-        return torch.as_tensor(values, dtype=self.dtype, device=self.device)
+        return self._here(torch.as_tensor(values, dtype=self.dtype))
 
 
 def capped_rows(cloud: Tensor, most: int) -> Tensor:

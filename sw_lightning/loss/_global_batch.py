@@ -1,8 +1,11 @@
 """Clouds that are spread over the ranks of a process group.
 
 Each rank projects its own points on all directions. One all-to-all then hands each rank all points' projections on
-its share of the directions, which it alone sorts. Features never travel.
+its share of the directions, which it alone sorts. A second returns the gradients and the costs. Features never travel.
 """
+
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -11,17 +14,36 @@ from torch import Tensor
 from sw_lightning import _distributed as group
 from sw_lightning._checks import Array, as_tensor, as_weights, check_clouds, normalised_weights, working_dtype
 from sw_lightning._chunks import in_chunks, slices_per_chunk
-from sw_lightning._numerics import full_precision, tame_padding, widest_float
+from sw_lightning._numerics import full_precision, scaled_product, tame_padding, widest_float
 from sw_lightning.slicers import Clouds
-from sw_lightning.transport import Matching, line_costs
+from sw_lightning.transport import Matching, line_costs, line_costs_and_slopes
+
+
+@dataclass
+class Agreement:
+    """What the ranks last told each other of their shards. It stands for as long as this rank's own stays the same."""
+
+    facts: list[list[int]] = field(default_factory=list)
+
+    def of_all_ranks(self, own: list[int], device: torch.device) -> list[list[int]]:
+        if len(self.facts) != group.world_size() or self.facts[group.rank()] != own:
+            self.facts = group.gather_integers(own, device)
+        return self.facts
 
 
 class ShardedClouds(Clouds):
     def __init__(
-        self, x: Tensor, y: Tensor, matching: Matching, generator: torch.Generator | None, shards: list[list[int]]
+        self,
+        x: Tensor,
+        y: Tensor,
+        matching: Matching,
+        generator: torch.Generator | None,
+        shards: list[list[int]],
+        lockstep: bool,
     ) -> None:
         super().__init__(x, y, matching, generator)
-        self._shards = shards
+        self._shards, self._lockstep = shards, lockstep
+        self._rows_by_rank = [n + m for n, m in zip(*shards, strict=True)]
         self._gathered: dict[int, Tensor] = {}
         self.sizes = (sum(shards[0]), sum(shards[1]))
 
@@ -35,26 +57,72 @@ class ShardedClouds(Clouds):
         index = index - sum(self._shards[side][: group.rank()])
         own = (index >= 0) & (index < len(cloud))
         rows = cloud.new_zeros(len(index), self.dim)
-        rows[own] = cloud[index[own]]
+        if len(cloud):
+            rows = torch.where(own[:, None], cloud[index.clamp(0, len(cloud) - 1)], rows)
         return group.sum_over_ranks(rows)
 
+    def _unmixed(self, both: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+        """The two whole clouds, from the ranks' pieces of both in turn."""
+        pieces = both.split([size for pair in zip(*self._shards, strict=True) for size in pair], dim)
+        return torch.cat(pieces[::2], dim), torch.cat(pieces[1::2], dim)
+
+    def _own_slices(self, rows: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
+        """All points of each cloud on this rank's share of the directions, from its ``rows`` of both."""
+        return self._unmixed(group.swap_points_for_slices(directions @ rows.T, self._rows_by_rank), 1)
+
+    def _chunk(self) -> int:
+        return group.world_size() * slices_per_chunk(sum(self.sizes), self.random.device)
+
     def _costs(self, x: Tensor, y: Tensor, directions: Tensor, matching: Matching) -> Tensor:
-        ranks = group.world_size()
+        rows = torch.cat([x, y])
 
         def costs_of(part: Tensor) -> Tensor:
             with full_precision(x.device):
-                a = group.swap_points_for_slices(part @ x.T, self._shards[0])
-                b = group.swap_points_for_slices(part @ y.T, self._shards[1])
-                return group.gather_rows(line_costs(a, b, matching), group.even_shares(len(part), ranks))
+                costs = line_costs(*self._own_slices(rows, part), matching)
+                return group.gather_rows(costs, group.even_shares(len(part), group.world_size()))
 
-        chunk = ranks * slices_per_chunk(sum(self.sizes), x.device)
-        return in_chunks(costs_of, group.replicated(directions), chunk)
+        return in_chunks(costs_of, group.replicated(directions), self._chunk())
 
     def _attached_mean_cost(self, directions: Tensor) -> Tensor:
-        return self._attached_costs(directions).mean()
+        if any(one is not None and one.requires_grad for one in (directions, *self._matching[1:3])):
+            return self._attached_costs(directions).mean()
+        needed = [torch.is_grad_enabled() and cloud.requires_grad for cloud in self._local]
+        return _MeanCost.apply(*self._local, directions, self, needed)
+
+    def _solved(self, rows: Tensor, directions: Tensor, needed: list[bool]) -> Tensor:
+        """For each direction, the slopes of this rank's points of the ``needed`` clouds, and then its cost."""
+        costs, *slopes = line_costs_and_slopes(*self._own_slices(rows, directions), self._matching, *needed)
+        sides = [own.split(sizes, 1) for own, sizes, need in zip(slopes, self._shards, needed, strict=True) if need]
+        parts = [torch.cat([*(side[rank] for side in sides), costs[:, None]], 1) for rank in range(group.world_size())]
+        return group.swap_slices_for_points(parts, len(directions))
 
     def _attached_points(self) -> Tensor:
-        return torch.cat([group.gather_rows(*shards) for shards in zip(self._local, self._shards, strict=True)])
+        return torch.cat(self._unmixed(group.gather_rows(torch.cat(self._local), self._rows_by_rank), 0))
+
+
+class _MeanCost(torch.autograd.Function):
+    """The gradients travel back with the costs, so the backward pass has only to scale them."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, y: Tensor, directions: Tensor, clouds: ShardedClouds, needed: list[bool]
+    ) -> Tensor:
+        rows, costs, total = torch.cat([x, y]), [], None
+        for part in directions.split(clouds._chunk()):
+            solved = clouds._solved(rows, part, needed)
+            costs.append(solved[:, -1])
+            total = solved[:, :-1].T @ part if total is None else total.addmm_(solved[:, :-1].T, part)
+        ctx.lockstep, ctx.needed, ctx.count = clouds._lockstep, needed, len(directions)
+        ctx.sizes = [len(x) * needed[0], len(y) * needed[1]]
+        ctx.save_for_backward(total)
+        return (torch.cat(costs) if len(costs) > 1 else costs[0]).mean()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        group.refuse_second_derivative()
+        shared = upstream if ctx.lockstep else group.mean_over_ranks(upstream)
+        gradients = scaled_product(ctx.saved_tensors[0], shared, group.world_size() / ctx.count).split(ctx.sizes)
+        return *(part if need else None for part, need in zip(gradients, ctx.needed, strict=True)), None, None, None
 
 
 def sharded_clouds(
@@ -65,6 +133,7 @@ def sharded_clouds(
     p: float,
     portable: bool,
     generator: torch.Generator | None,
+    agreement: Agreement | None,
 ) -> ShardedClouds:
     """Agree with the other ranks on sizes, dtype and gradients. Bad input on any rank raises on all."""
     clouds = [as_tensor(x), as_tensor(y)]
@@ -86,7 +155,7 @@ def sharded_clouds(
             ]
     except ValueError as error:
         facts, problem = [1] + [0] * 10, str(error)
-    failed, dims, doubles, *sides = zip(*group.gather_integers(facts, device), strict=True)
+    failed, dims, doubles, *sides = zip(*(agreement or Agreement()).of_all_ranks(facts, device), strict=True)
     if any(failed):
         problems: list[str | None] = [None] * len(failed)
         dist.all_gather_object(problems, problem)
@@ -110,7 +179,8 @@ def sharded_clouds(
             weights[side] = normalised_weights(f"{name}_weights", gathered, sum(sizes), device)
             if not gathered.all():
                 clouds[side] = tame_padding(clouds[side], own / gathered.sum(), group.sum_over_ranks)
-    return ShardedClouds(clouds[0], clouds[1], Matching(p, weights[0], weights[1], portable), generator, shards)
+    matching = Matching(p, weights[0], weights[1], portable)
+    return ShardedClouds(clouds[0], clouds[1], matching, generator, shards, agreement is not None)
 
 
 def _joining_backward(shard: Tensor, some_rank_needs_gradient: bool) -> Tensor:

@@ -1,6 +1,6 @@
 """The loss as a module, over the global batch."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
 import torch
@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from sw_lightning import _distributed as group
 from sw_lightning._checks import as_tensor, check_count, check_order, choose, wants_portable
 from sw_lightning._migration import migrated_extra_state
-from sw_lightning._random import derived_generator
-from sw_lightning.loss._global_batch import sharded_clouds
+from sw_lightning.loss._global_batch import Agreement, sharded_clouds
 from sw_lightning.loss._local import evaluate_any, is_batch, local_clouds
 from sw_lightning.loss._record import LossRecord, reported
-from sw_lightning.slicers import Clouds, Slicer, make_slicer
+from sw_lightning.loss._seeded import SeededStream, twin_on
+from sw_lightning.slicers import Clouds, Slicer, UniformSlicer, make_slicer
 
 
 class SlicedWassersteinLoss(nn.Module):
@@ -28,11 +28,15 @@ class SlicedWassersteinLoss(nn.Module):
         num_slices: L.
         p: The cost's order, at least 1.
         root: Take the p-th root.
-        seed: Fixes the sequence of directions, on one process or many. The position in it is part of the
-            ``state_dict``, and calls in eval mode do not move it. None follows rank 0's global seed.
+        seed: Fixes the sequence of directions, on one process or many. A GPU draws its own, which differ from the
+            CPU's. The position is part of the ``state_dict``, and calls in eval mode do not move it. None follows
+            rank 0's global seed, which on several ranks costs a broadcast at each call.
         sync: False keeps the loss to this rank's own batch.
         backend: "auto" for the device's tuned solver, or "portable" for plain torch.
         reduction: For a batch of pairs: the "mean" of their values, their "sum", or "none" for shape (...).
+        lockstep: Promises that a shard's size changes on all ranks or on none, as under a ``DistributedSampler``, and
+            that all ranks weight the value alike. Sizes are then exchanged only when they change, and the backward
+            pass sends nothing. If the promise is broken, the ranks may hang.
 
     Attributes:
         record: The ``LossRecord`` of the latest call, detached. None before the first.
@@ -49,6 +53,7 @@ class SlicedWassersteinLoss(nn.Module):
         sync: bool = True,
         backend: str = "auto",
         reduction: str = "mean",
+        lockstep: bool = False,
     ) -> None:
         super().__init__()
         check_order(p)
@@ -56,8 +61,9 @@ class SlicedWassersteinLoss(nn.Module):
         self.slicer = make_slicer(slicer)
         self.num_slices, self.p, self.root, self.sync = num_slices, p, root, sync
         self._portable = wants_portable(backend)
-        self._stream = None if seed is None else _SeededStream(seed)
+        self._stream = None if seed is None else SeededStream(seed)
         self.reduction = choose("reduction", reduction, ("mean", "sum", "none"))
+        self.lockstep, self._agreement = lockstep, Agreement()
         self.record: LossRecord | None = None
         self.register_load_state_dict_pre_hook(_complete_state)
 
@@ -71,15 +77,27 @@ class SlicedWassersteinLoss(nn.Module):
         directions: Tensor | None = None,
     ) -> Tensor:
         """Compare ``x`` (..., n, d) with ``y`` (..., m, d). A single pair's weights are normalised over all ranks."""
-        generator = None if self._stream is None else self._stream.next_generator()
-        make_clouds: Callable[..., Clouds] = local_clouds
+        is_sharded, stream = self.sync and group.world_size() > 1 and not is_batch(x, y), self._stream
+        if (
+            stream is not None
+            and torch.compiler.is_compiling()
+            and type(self.slicer) is UniformSlicer
+            and not is_sharded
+        ):
+            drawn, stream = stream.next_directions(self.num_slices, x, y), None
+            directions = drawn if directions is None else directions
+        generator = None if stream is None else stream.next_generator()
         sharing: AbstractContextManager[object] = nullcontext()
-        if self.sync and group.world_size() > 1 and not is_batch(x, y):
-            make_clouds = sharded_clouds
+        if is_sharded:
             if generator is None:
                 # One seed gives different numbers on different GPU models, so ranks draw on the CPU.
                 generator, sharing = torch.default_generator, _first_ranks_numbers(as_tensor(x).device)
-        clouds = make_clouds(x, y, x_weights, y_weights, self.p, self._portable, generator)
+            agreement = self._agreement if self.lockstep else None
+            clouds: Clouds = sharded_clouds(x, y, x_weights, y_weights, self.p, self._portable, generator, agreement)
+        else:
+            clouds = local_clouds(x, y, x_weights, y_weights, self.p, self._portable, generator)
+        if stream is not None and generator is not None:
+            clouds.random.on_device = twin_on(clouds.random.device, generator, is_sharded)
         with sharing:
             record = evaluate_any(clouds, self.slicer, self.num_slices, self.root, directions)
         self.record = record.detached()
@@ -90,6 +108,7 @@ class SlicedWassersteinLoss(nn.Module):
 
     def reseed(self, seed: int) -> None:
         """Change the seed, and keep the position in the sequence. A loss that was built without a seed ignores it."""
+        self._agreement = Agreement()  # a new fit may have other shards
         if self._stream is not None:
             self._stream.seed = seed
 
@@ -98,10 +117,12 @@ class SlicedWassersteinLoss(nn.Module):
 
     def __getstate__(self) -> dict[str, object]:
         """A saved or copied model should not carry the last batch."""
-        return {**super().__getstate__(), "record": None}
+        return {**super().__getstate__(), "record": None, "_agreement": Agreement()}
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        super().__setstate__({"reduction": "mean", "record": None, **state})
+        super().__setstate__(
+            {"reduction": "mean", "record": None, "lockstep": False, "_agreement": Agreement()} | state
+        )
 
 
 @contextmanager
@@ -122,23 +143,5 @@ def _complete_state(loss: nn.Module, state: dict[str, object], prefix: str, *_: 
             state[key] = migrated_extra_state(saved)
 
 
-class _SeededStream(nn.Module):
-    """One generator for each call. A submodule, so that an unseeded loss adds no key to a user's ``state_dict``."""
-
-    def __init__(self, seed: int) -> None:
-        super().__init__()
-        check_count("seed", seed, 0)
-        self.seed = int(seed)
-        self.calls = {"train": 0, "eval": 0}
-
-    def next_generator(self) -> torch.Generator:
-        """On the CPU, so that a seed gives the same directions on every device."""
-        mode = "train" if self.training else "eval"
-        self.calls[mode] += 1
-        return derived_generator(self.seed, mode, self.calls[mode])
-
-    def get_extra_state(self) -> Tensor:
-        return torch.tensor([self.calls["train"], self.calls["eval"]])
-
-    def set_extra_state(self, state: Tensor) -> None:
-        self.calls = {"train": int(state[0]), "eval": int(state[1])}
+# Whole models that earlier releases pickled look for this name.
+_SeededStream = SeededStream

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from sw_lightning._chunks import in_chunks, slices_per_chunk
-from sw_lightning._numerics import full_precision
+from sw_lightning._numerics import full_precision, scaled_product
 from sw_lightning.transport._line import Solver, cpu_kernels, differentiable_gradients, line_costs, tuned_solver
 from sw_lightning.transport._matching import Matching
 from sw_lightning.transport._portable import matched_gaps
@@ -95,11 +95,11 @@ class _MeanSliceCost(torch.autograd.Function):
                 lambda x, y: mean_slice_cost(x, y, directions, portable), (x, y), ctx.needs_input_grad[:2], upstream
             )
             return *gradients, None, None, None
-        factor = (upstream[:, None, None] if upstream.ndim else upstream) / directions.shape[0]
+        factor, share = upstream[:, None, None] if upstream.ndim else upstream, 1 / directions.shape[0]
         if ctx.projected:
             with full_precision(x.device):
-                scaled = directions * factor
+                scaled = scaled_product(directions, factor, share)
                 gradients = [None if slope is None else spread_back(slope, scaled) for slope in slopes]
         else:
-            gradients = [None if slope is None else slope * factor for slope in slopes]
+            gradients = [None if slope is None else scaled_product(slope, factor, share) for slope in slopes]
         return *gradients, None, None, None

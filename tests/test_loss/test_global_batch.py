@@ -13,6 +13,9 @@ CASES = [
     {"seed": 1, "p": 1, "root": True, "m": 23},
     {"seed": 1, "p": 3, "weighted": True},
     {"seed": 1, "num_slices": 1},
+    {"seed": 1, "lockstep": True, "m": 23},
+    {"seed": 1, "both": True, "m": 23},
+    {"seed": 1, "uneven_use": True},
     {"seed": 1, "p": 8, "root": True, "weighted": True, "padded": True},
     {"seed": 1, "p": 100, "root": True},
     {"seed": 1, "backend": "portable", "m": 23},
@@ -20,7 +23,7 @@ CASES = [
 ]
 
 
-def gradients(m=40, weighted=False, chunked=False, padded=False, **settings):
+def gradients(m=40, weighted=False, chunked=False, padded=False, both=False, uneven_use=False, **settings):
     torch.manual_seed(0)
     x, y = clouds(40, m, dtype=torch.float32)
     if padded:
@@ -33,21 +36,27 @@ def gradients(m=40, weighted=False, chunked=False, padded=False, **settings):
     with pytest.MonkeyPatch.context() as patch:
         if chunked:
             patch.setattr(_chunks, "_CPU_CHUNK_VALUES", 1)
-        value = SlicedWassersteinLoss(**settings)(model(shard(x)), shard(y), *weights)
-        value.backward()
+        outputs = model(torch.cat([shard(x), shard(y).nan_to_num()])).split([len(shard(x)), len(shard(y))])
+        value = SlicedWassersteinLoss(**settings)(outputs[0], outputs[1] if both else shard(y), *weights)
+        ranks = dist.get_world_size() if dist.is_initialized() else 1
+        (value * (ranks * len(shard(x)) / len(x) if uneven_use else 1)).backward()
     return [value.detach(), *(parameter.grad for parameter in network.parameters())]
 
 
 def everything():
     results = [gradients(**case) for case in CASES]
     x, y = map(shard, clouds())
-    sorted_rows, solve = [], _global_batch.line_costs
-    _global_batch.line_costs = lambda a, *rest: sorted_rows.append(tuple(a.shape)) or solve(a, *rest)
+    sorted_rows, solve = [], _global_batch.line_costs_and_slopes
+    _global_batch.line_costs_and_slopes = lambda a, *rest: sorted_rows.append(tuple(a.shape)) or solve(a, *rest)
     SlicedWassersteinLoss(num_slices=12)(x, y)
     with pytest.raises(ValueError, match=r"on rank 0: x_weights\[0\] is -1"):
         SlicedWassersteinLoss()(x, y, torch.full((len(x),), 1.0 if dist.get_rank() else -1.0))
     with pytest.raises(RuntimeError, match="no second derivative"):
         torch.autograd.grad(SlicedWassersteinLoss()(x.requires_grad_(), y), x, create_graph=True)
+    in_step, plain = SlicedWassersteinLoss(seed=0, lockstep=True), SlicedWassersteinLoss(seed=0)
+    for more in (0, 0, 2):
+        rows = torch.randn(3 + dist.get_rank() + more, 5)
+        assert in_step(rows, 2 * rows) == plain(rows, 2 * rows)
     pairs = torch.randn(2, dist.get_rank() + 1, 7, 5)
     assert SlicedWassersteinLoss(reduction="none")(*pairs).shape == (dist.get_rank() + 1,)
     return results, sorted_rows[0]

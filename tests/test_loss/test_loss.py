@@ -139,6 +139,16 @@ def test_compiles_as_one_graph(m):
         )
 
 
+def test_a_compiled_seeded_loss_follows_its_sequence_without_compiling_again():
+    x, y = clouds(dtype=torch.float32)
+    eager, loss = SlicedWassersteinLoss(seed=4), SlicedWassersteinLoss(seed=4)
+    compiled = torch.compile(loss, fullgraph=True, backend="aot_eager")
+    for call in range(4):
+        with torch.compiler.set_stance("fail_on_recompile" if call else "default"):
+            torch.testing.assert_close(with_gradients(compiled, x, y), with_gradients(eager, x, y))
+    torch.testing.assert_close(loss.state_dict(), eager.state_dict())
+
+
 @pytest.mark.parametrize("m", [40, 23])
 def test_no_value_is_read_back_to_the_host(m):
     """Meta tensors have no values, so any ``item()``, branch or copy to the CPU would raise."""
