@@ -52,6 +52,21 @@ class RandomBatches:
         ]
         self._batch_size, self._length, self._seed = batch_size, length, seed
         self._position = 0
+        self._latest: tuple[list[Tensor], list[Tensor]] | None = None
+
+    @property
+    def rows(self) -> Batch:
+        """A source and a target, as the batches are drawn from them."""
+        return Batch(self._clouds[0], self._clouds[-1], None, None, *self._contexts)
+
+    def places_of(self, batch: Any) -> list[Tensor] | None:
+        """Which of ``rows`` the batch holds, if it is the latest, and nothing has moved, cast or changed it."""
+        if self._latest is None or not isinstance(batch, tuple | list):
+            return None
+        drawn, places = self._latest
+        given = [one for one in batch if one is not None]
+        is_same = len(given) == len(drawn) and all(a is b and not b._version for a, b in zip(given, drawn, strict=True))
+        return places if is_same else None
 
     def __len__(self) -> int:
         return self._length
@@ -66,6 +81,7 @@ class RandomBatches:
                 [one.index_select(0, own) for one, own in zip(side, places, strict=False)]
                 for side in (self._clouds, self._contexts)
             )
+            self._latest = [*rows, *contexts], places
             yield Batch(rows[0], rows[1], None, None, *contexts) if contexts else tuple(rows)
 
     def _places(self, cloud: Tensor, rng: np.random.Generator, share: slice) -> Tensor:

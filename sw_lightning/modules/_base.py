@@ -271,7 +271,7 @@ class SWModule(StoredModule):
             self._prepare(batch)
         untouched = {} if self._guard.started else {name: value.clone() for name, value in self._weights().items()}
         pair = self._pair(batch)
-        loss = self.loss(*pair[:4])
+        loss = self._training_loss(pair)
         record = self._record()._replace(value=loss)
         self._watch_order(batch, pair)
         self._progress.batches += 1
@@ -282,6 +282,15 @@ class SWModule(StoredModule):
             self.log("loss", loss, batch_size=1)
         objective = self._objective(record)
         return objective if pair.penalty is None else objective + pair.penalty
+
+    def _training_loss(self, pair: CloudPair) -> Tensor:
+        """The promise of lockstep holds for this call, and perhaps not for a user's other uses of ``loss``."""
+        given = self.loss.lockstep
+        self.loss.lockstep = given or (self._session.in_lockstep and type(self).training_step is SWModule.training_step)
+        try:
+            return self.loss(*pair[:4])
+        finally:
+            self.loss.lockstep = given
 
     def _record(self) -> LossRecord:
         assert self.loss.record is not None

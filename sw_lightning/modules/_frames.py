@@ -16,13 +16,14 @@ class Frame(nn.Module):
         start_name: What the report calls the map that a network of zeros gives. None if that is no stage of its own.
         checks_width: Whether rows are flattened, and must have the module's dimension.
         needs_all_rows: Whether ``fit`` wants more than the first batch.
+        has_unit: Whether ``unit`` may differ from 1.
         sharpens: Whether the network's curvature grows as it learns, and must be measured again.
     """
 
     fitted: Tensor
     unit: Tensor
     start_name: str | None = None
-    checks_width = needs_all_rows = sharpens = True
+    checks_width = needs_all_rows = sharpens = has_unit = True
 
     def __init__(self, input_dim: int, dim: int) -> None:
         super().__init__()
@@ -32,6 +33,9 @@ class Frame(nn.Module):
 
     def fit(self, rows: Batch) -> None:
         raise NotImplementedError
+
+    def settle(self) -> None:
+        """Before training, read from the buffers whatever a step would otherwise have to ask the device."""
 
     def standard_inputs(self, inputs: Tensor) -> Tensor:
         return inputs
@@ -48,9 +52,9 @@ class Frame(nn.Module):
     def seen(self, standard: Tensor) -> Tensor:
         return standard.flatten(1)
 
-    def squared_moves(self, change: Tensor) -> Tensor:
-        """What each coordinate of a change of standard rows adds to their displacement."""
-        return change.square()
+    def move_costs(self) -> Tensor:
+        """What the square of a change in each coordinate of standard rows adds to their displacement."""
+        return torch.ones_like(self.unit)
 
     def trained_rows(self, standard: Tensor, network: nn.Module) -> Tensor:
         """The rows whose curvature sets the rate."""

@@ -20,6 +20,7 @@ from sw_lightning._random import seeded
 from sw_lightning.files import Schema
 from sw_lightning.loss import LossRecord
 from sw_lightning.modules._base import CloudPair, SWModule
+from sw_lightning.modules._framed_rows import FramedRows
 from sw_lightning.modules._frames import FramedNetwork
 from sw_lightning.modules._kept import KeptWeights
 from sw_lightning.modules._methods import Method, find_method
@@ -139,6 +140,10 @@ class NetworkModule(SWModule):
         return rows.flatten(1) if self.frame.checks_width else rows
 
     def _framed(self, batch: Any) -> Batch:
+        framed = self._session.framed and self._session.framed.of(batch)
+        return framed or self._framed_afresh(batch)
+
+    def _framed_afresh(self, batch: Any) -> Batch:
         return self.frame.standard(self.before.advance(self._with_inputs(self._checked(batch))))
 
     def clouds(self, batch: Any) -> CloudPair:
@@ -177,6 +182,7 @@ class NetworkModule(SWModule):
 
     def _begin(self, batch: Any) -> None:
         session = self._session
+        session.framed = None
         session.examples = examples = self._examples(batch)
         if examples.schema is not None:
             self.schema = replace(examples.schema, kept=self.schema.kept)
@@ -186,6 +192,12 @@ class NetworkModule(SWModule):
             del self._progress.seconds[name]
         if not self.frame.fitted:
             self._start(examples)
+        self.frame.settle()
+        loader = self.trainer.train_dataloader
+        is_ours = hasattr(loader, "places_of")
+        session.in_lockstep = is_ours and type(self).clouds is NetworkModule.clouds
+        if is_ours and self.before.stages and len(examples.whole.source):
+            session.framed = FramedRows(loader, self._framed_afresh)
         session.validation = examples.validation if self.kept is not None else None
         if session.validation is not None:
             rows = self._checked(session.validation.sample(_VALIDATION_ROWS, "validation"))
@@ -245,6 +257,7 @@ class NetworkModule(SWModule):
     def _finish(self, examples: Examples) -> None:
         """Fit the later stages. The validation rows have then done their work, so every stage may learn from them."""
         self.after.forget()
+        self._session.framed = None
         self._fit_chain(self.after, examples)
         self._fit_chain(self.before, examples, again=True)
         self._fit_chain(self.after, examples, again=True)
@@ -324,7 +337,7 @@ class NetworkModule(SWModule):
 
     def on_train_end(self) -> None:
         super().on_train_end()
-        self._session.examples = self._session.validation = self._session.measure = None
+        self._session.examples = self._session.validation = self._session.measure = self._session.framed = None
 
     def _curvature_is_due(self) -> bool:
         return self.frame.sharpens and super()._curvature_is_due()
@@ -334,6 +347,8 @@ class NetworkModule(SWModule):
         return self.frame.trained_rows(self._framed(batch).source, self.network)
 
     def _objective(self, record: LossRecord) -> Tensor:
+        if not self.frame.has_unit:
+            return super()._objective(record)
         return super()._objective(record) / self.frame.unit.float() ** (2 if self._session.is_auto else record.degree)
 
     def _watch_order(self, batch: Any, pair: CloudPair) -> None:
@@ -365,10 +380,6 @@ class NetworkModule(SWModule):
         """Trace the map that eval mode uses. ``method`` is ignored, since the loss cannot be scripted."""
         inputs = self.example_inputs() if example_inputs is None else example_inputs
         return super().to_torchscript(file_path, "trace", inputs, **kwargs)
-
-
-def _parts(examples: Examples) -> list[tuple[str, Batch | None]]:
-    return [("training", examples.training), ("validation", examples.validation), ("whole", examples.whole)]
 
 
 def _tamed(rows: Tensor, weights: Tensor | None) -> Tensor:

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from sw_lightning import _distributed as group
-from sw_lightning._numerics import full_precision
+from sw_lightning._numerics import full_precision, scaled_product
 from sw_lightning.modules._frames import Frame, PotentialFrame
 from sw_lightning.modules._networks import Potential
 from sw_lightning.stages import Batch
@@ -28,7 +29,24 @@ class Displacement:
 
     def __call__(self, frame: Frame, network: nn.Module, rows: Batch, moved: Tensor, progress: float) -> Tensor:
         weight = self.first * (self.last / self.first) ** progress
-        return weight * _mean(frame.squared_moves(moved - rows.source), rows.source_weights)
+        change, costs = (moved - rows.source).flatten(1).float(), frame.move_costs().float()
+        if rows.source_weights is not None:
+            costs = costs * (len(change) * _shares(rows.source_weights, change.device))[:, None]
+        return _WeightedSquares.apply(change, costs, weight / max(1, change.numel()))
+
+
+class _WeightedSquares(torch.autograd.Function):
+    """``scale * sum(costs * change^2)``, in a third of the launches that autograd would take."""
+
+    @staticmethod
+    def forward(ctx: Any, change: Tensor, costs: Tensor, scale: float) -> Tensor:
+        ctx.save_for_backward(half_slope := scaled_product(change, costs, scale))
+        return half_slope.flatten().dot(change.flatten())
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+        return scaled_product(ctx.saved_tensors[0], upstream, 2.0), None, None
 
 
 @dataclass(frozen=True)
@@ -53,12 +71,14 @@ class SemiDual:
         return self.first * (self.last / self.first) ** progress**2 * (gap / moved.shape[1])
 
 
-def _mean(values: Tensor, weights: Tensor | None) -> Tensor:
+def _shares(weights: Tensor, device: torch.device) -> Tensor:
     """DDP averages the ranks' gradients, so a rank's weights count against the mean rank's."""
-    if weights is None:
-        return values.mean()
-    weights = weights.to(values.device, torch.float32)
-    return (values.reshape(len(values), -1).mean(1) * weights).sum() / group.mean_over_ranks(weights.sum())
+    weights = weights.to(device, torch.float32)
+    return weights / group.mean_over_ranks(weights.sum())
+
+
+def _mean(values: Tensor, weights: Tensor | None) -> Tensor:
+    return values.mean() if weights is None else (values * _shares(weights, values.device)).sum()
 
 
 def _maximisers(frame: PotentialFrame, network: Potential, source: Tensor, target: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from torch.optim import Optimizer
 
+from sw_lightning.modules._framed_rows import FramedRows
 from sw_lightning.modules._shuffling import ShuffleWatch
 from sw_lightning.stages import Batch, Examples
 
@@ -26,6 +27,8 @@ class Session:
     draws: int = 0
     batch: object = None
     timed_at: float = 0.0
+    in_lockstep: bool = False
+    framed: FramedRows | None = None
     examples: Examples | None = None
     validation: Batch | None = None
     measure: Callable[[Batch], float] | None = None

@@ -17,8 +17,8 @@ class ShuffleWatch:
         self._name, self._warned = name, False
         self._batches = 0
         self._first_mean: Tensor | None = None
-        self._rows, self._between, self._within = 0, 0.0, 0.0
-        self._shift = torch.zeros(())
+        self._rows = 0
+        self._shift = self._between = self._within = torch.zeros(())
 
     def add(self, rows: Tensor, index: int) -> None:
         if self._warned or len(rows) < _LEAST_ROWS or (index >= _WATCHED_AT_FIRST and index % _LATER_GAP):
@@ -28,10 +28,12 @@ class ShuffleWatch:
         self._first_mean = mean if self._first_mean is None else self._first_mean.to(mean.device)
         shift = mean - self._first_mean
         self._batches, self._rows = self._batches + 1, self._rows + len(rows)
-        self._shift = self._shift + len(rows) * shift.cpu()
-        self._between += len(rows) * shift.square().sum().item()
-        self._within += (rows - mean).square().sum().item()
-        if self._batches >= _LEAST_BATCHES and self._ratio() > _MOST_RATIO:
+        self._shift = self._shift + len(rows) * shift
+        self._between = self._between + len(rows) * shift.square().sum()
+        self._within = self._within + (rows - mean).square().sum()
+        # Reading the sums waits for a device, so there it is done ever more rarely.
+        is_due = self._batches >= _LEAST_BATCHES and (rows.is_cpu or self._batches.bit_count() == 1)
+        if is_due and self._ratio() > _MOST_RATIO:
             self._warned = True
             rank_zero_warn(
                 f"The {self._name}'s batches differ far more than random samples would, as if its rows were sorted by "
@@ -40,5 +42,5 @@ class ShuffleWatch:
             )
 
     def _ratio(self) -> float:
-        between = self._between - self._shift.square().sum().item() / self._rows
-        return between / (self._batches - 1) / max(self._within / (self._rows - self._batches), 1e-30)
+        between = self._between - self._shift.square().sum() / self._rows
+        return (between / (self._batches - 1) / (self._within / (self._rows - self._batches)).clamp_min(1e-30)).item()

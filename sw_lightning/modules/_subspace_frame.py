@@ -26,6 +26,7 @@ class SubspaceFrame(Frame):
     outlet: Tensor
     bounds: Tensor
     costs: Tensor
+    has_unit = uses_all = False
 
     def __init__(self, input_dim: int, dim: int, most: int = _MOST_COMPONENTS) -> None:
         width = min(dim, most)
@@ -45,6 +46,7 @@ class SubspaceFrame(Frame):
         unused = (0, self.widths[0] - len(subspace.outlet))
         low, high = subspace(torch.cat([source, target]).cpu().float()).aminmax(dim=0)
         costs = (subspace.outlet / column_units(target).float()).square().sum(1)  # these undo the whitening
+        self.uses_all = False
         self.fitted.fill_(1)
         self.costs.copy_(pad(costs / costs.mean().clamp_min(1e-30), unused))
         self.centre.copy_(subspace.centre)
@@ -59,10 +61,14 @@ class SubspaceFrame(Frame):
         return self.standard_inputs(target)
 
     def moved(self, standard: Tensor, network: nn.Module) -> Tensor:
-        return standard + network(standard) * (self.bounds[1] > self.bounds[0])
+        change = network(standard)
+        return standard + (change if self.uses_all else change * (self.bounds[1] > self.bounds[0]))
 
-    def squared_moves(self, change: Tensor) -> Tensor:
-        return change.square() * self.costs
+    def settle(self) -> None:
+        self.uses_all = bool((self.bounds[1] > self.bounds[0]).all())
+
+    def move_costs(self) -> Tensor:
+        return self.costs
 
     def forward(self, inputs: Tensor, network: nn.Module) -> Tensor:
         if inputs.shape[1] != len(self.centre):  # a generator's noise, before its start has been fitted

@@ -82,8 +82,9 @@ class LearnedSlicer(UniformSlicer):
                 ascent = clouds.gradient(
                     lambda weights: clouds.feature_costs(self._standardised(weights, blurred)).mean(), network.weights
                 )
-                network.ascend(ascent, self.step_size, _BETAS)
-                self._network = network if network.weights.isfinite().all() else self._network
+                # A batch that is not finite must not spoil the features for good.
+                network.ascend(torch.where(ascent.square().sum().isfinite(), ascent, 0.0), self.step_size, _BETAS)
+                self._network = network
         return self._standardised(network.weights, inputs) * (spread * self.weight**0.5)
 
     def _standardised(self, weights: Tensor, rows: Tensor) -> Tensor:
