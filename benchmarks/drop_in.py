@@ -202,9 +202,7 @@ def main() -> None:
     flags.add_argument("--steps", type=int, default=300)
     flags.add_argument("--projects", choices=PROJECTS, nargs="+", default=list(PROJECTS))
     flags.add_argument("--cost", type=int, metavar="STEPS", help="time the callback in a run of this length instead")
-    flags.add_argument(
-        "--balance", type=Path, metavar="DATA", help="try balancing the gradients in three real projects instead"
-    )
+    flags.add_argument("--balance", type=Path, metavar="DATA", help="balance gradients in three real projects instead")
     flags.add_argument("--advice", action="store_true", help="follow the readouts' advice instead")
     flags.add_argument("--stopping", action="store_true", help="stop early on w2 and on w2_debiased instead")
     options = flags.parse_args()

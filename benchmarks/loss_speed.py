@@ -42,7 +42,7 @@ CASES = [
     Case(3000, 3, 50, 2000),
 ]
 GPU_CASES = [Case(8192, 512, 1000), Case(1_000_000, 3, 50)]
-_PARTS = ("speed", "batches", "cliffs", "memory", "scaling")
+_PARTS = ("speed", "batches", "graphs", "cliffs", "memory", "scaling")
 Contender = Callable[[Tensor | None], Tensor]
 
 
@@ -143,6 +143,33 @@ def report_batches(device: str, rounds: int) -> None:
     print_table(["Clouds (d = 3, L = 100)", "ours", "torch.sort", "Ratio"], [compare(32, 2000), compare(512, 60)])
 
 
+def report_graphs(rounds: int) -> None:
+    """In a CUDA graph the host launches nothing, so this is the card's own time."""
+
+    def compare(shape: tuple[int, ...], slices: int) -> list[object]:
+        x, y = torch.randn(shape, device="cuda", requires_grad=True), torch.randn(shape, device="cuda")
+
+        def plain(_: object) -> Tensor:
+            directions = torch.nn.functional.normalize(torch.randn(slices, shape[-1], device="cuda"))
+            return ((directions @ x.mT).sort().values - (directions @ y.mT).sort().values).square().mean()
+
+        def captured(loss: Contender) -> Callable[[], None]:
+            graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+            torch.cuda.synchronize()
+            with torch.cuda.stream(stream):
+                step(x, loss)
+            with torch.cuda.graph(graph, stream=stream):
+                step(x, loss)
+            return graph.replay
+
+        ours = captured(lambda _: sliced_wasserstein(x, y, num_slices=slices).mean())
+        ms = interleaved_ms({"ours": ours, "plain": captured(plain)}, 8 * rounds)
+        return [f"{shape}, L = {slices}", ms["ours"], ms["plain"], ms["plain"] / ms["ours"]]
+
+    cases = [((2048, 512), 1000), ((32, 2000, 3), 100), ((512, 60, 3), 100)]
+    print_table(["In CUDA graphs", "ours", "torch.sort", "Ratio"], [compare(*case) for case in cases])
+
+
 def report_cliffs(device: str, rounds: int) -> None:
     def normal(n: int = 8192) -> Tensor:
         return torch.randn(n, 3, device=device)
@@ -214,6 +241,8 @@ def main() -> None:
         report_speed(options.device, options.rounds)
     if "batches" in options.only:
         report_batches(options.device, options.rounds)
+    if "graphs" in options.only and options.device == "cuda":
+        report_graphs(options.rounds)
     if "cliffs" in options.only:
         report_cliffs(options.device, options.rounds)
     if "memory" in options.only:

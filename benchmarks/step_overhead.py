@@ -36,7 +36,7 @@ class TimedESSF(ESSFCallback):
 
     def __init__(self) -> None:
         super().__init__()
-        for hook in ("on_train_batch_start", "on_train_batch_end", "_after_loss"):
+        for hook in ("on_train_batch_start", "on_train_batch_end"):
             setattr(self, hook, self._timed(getattr(self, hook)))
 
     def _timed(self, hook: Any) -> Any:
