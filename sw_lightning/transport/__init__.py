@@ -2,13 +2,23 @@
 
 from sw_lightning._checks import MAX_EXACT_PAIRS
 from sw_lightning.transport._bound import wasserstein_bound
+from sw_lightning.transport._circle import circle_costs, uniform_circle_costs
 from sw_lightning.transport._debiased import DebiasedDistance, debiased_wasserstein
 from sw_lightning.transport._exact import Plan, exact_wasserstein, optimal_plan
 from sw_lightning.transport._gaussian import covariance_factor, gaussian_cost
 from sw_lightning.transport._gaussian_map import GaussianMap
-from sw_lightning.transport._line import line_costs, line_costs_and_slopes, sorted_rows, wasserstein_1d
+from sw_lightning.transport._line import (
+    line_costs,
+    line_costs_and_slopes,
+    matched_places,
+    ranked,
+    sorted_rows,
+    wasserstein_1d,
+)
 from sw_lightning.transport._matching import Matching
+from sw_lightning.transport._portable import cumulative_weights
 from sw_lightning.transport._slices import largest_slice_gap, mean_slice_cost, slice_costs
+from sw_lightning.transport._unbalanced import unbalanced_costs
 
 __all__ = [
     "MAX_EXACT_PAIRS",
@@ -16,17 +26,23 @@ __all__ = [
     "GaussianMap",
     "Matching",
     "Plan",
+    "circle_costs",
     "covariance_factor",
+    "cumulative_weights",
     "debiased_wasserstein",
     "exact_wasserstein",
     "gaussian_cost",
     "largest_slice_gap",
     "line_costs",
     "line_costs_and_slopes",
+    "matched_places",
     "mean_slice_cost",
     "optimal_plan",
+    "ranked",
     "slice_costs",
     "sorted_rows",
+    "unbalanced_costs",
+    "uniform_circle_costs",
     "wasserstein_1d",
     "wasserstein_bound",
 ]

@@ -68,11 +68,14 @@ def solve_narrow(
 def sorted_rows(values: Tensor) -> Tensor:
     rows = values.detach().clone(memory_format=torch.contiguous_format)
     flat = rows.view(-1, rows.shape[-1]).numpy()
-    with_order = values.requires_grad and torch.is_grad_enabled()
-    sort_rows(
-        flat, orders := np.empty(flat.shape if with_order else (0, 0), np.uint32), *_key_types(flat, flat.shape[1])
-    )
-    return values.gather(-1, torch.from_numpy(orders.astype(np.int64)).view(values.shape)) if with_order else rows
+    sort_rows(flat, np.empty((0, 0), np.uint32), *_key_types(flat, flat.shape[1]))
+    return rows
+
+
+def row_orders(values: Tensor) -> Tensor:
+    flat = values.detach().contiguous().view(-1, values.shape[-1]).numpy()
+    sort_rows(flat, orders := np.empty(flat.shape, np.uint32), *_key_types(flat, flat.shape[1]))
+    return torch.from_numpy(orders.astype(np.int64)).view(values.shape)
 
 
 def _parts(values: int, most: int) -> int:

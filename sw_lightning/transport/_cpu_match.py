@@ -9,7 +9,7 @@ _STAYS = np.array([1.0, 0.0])
 
 
 @inlined
-def _cost_and_slope(gap: float, p: float) -> tuple[float, float]:
+def cost_and_slope(gap: float, p: float) -> tuple[float, float]:
     if p == 2:
         return gap * gap, 2 * gap
     if p == 1:
@@ -29,7 +29,7 @@ def match_one_to_one(left: np.ndarray, right: np.ndarray, p: float) -> float:
             left[i], right[i] = factor * gap, -factor * gap
     else:
         for i in range(count):
-            cost, slope = _cost_and_slope(np.float64(left[i] - right[i]), p)
+            cost, slope = cost_and_slope(np.float64(left[i] - right[i]), p)
             total += cost
             left[i], right[i] = slope / count, -slope / count
     return total / count
@@ -56,7 +56,7 @@ def match_by_mass(a: np.ndarray, b: np.ndarray, left: np.ndarray, right: np.ndar
     for _ in range(len(a) + len(b) - 1):
         level = min(min(left[1, i], right[1, j]), 1.0)
         mass, reached = level - reached, level
-        cost, slope = _cost_and_slope((left[0, i] - right[0, j]) * (mass > DUST), p)
+        cost, slope = cost_and_slope((left[0, i] - right[0, j]) * (mass > DUST), p)
         total += mass * cost
         # The sums stay in registers and nothing branches, since which side moves cannot be predicted.
         left_slope, right_slope = left_slope + mass * slope, right_slope - mass * slope

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from sw_lightning._checks import as_tensor, check_order, normalised_weights, wants_portable, working_dtype
-from sw_lightning._numerics import tame_padding
+from sw_lightning._numerics import is_readable, tame_padding
 from sw_lightning.transport._fallback import warn_of_fallback
-from sw_lightning.transport._matching import Matching
-from sw_lightning.transport._portable import portable_costs
+from sw_lightning.transport._matching import DUST, Matching
+from sw_lightning.transport._portable import matched_ranks, portable_costs
 
 Solver = Callable[[Tensor, Tensor, Matching, bool, bool], Tensor]
 
@@ -90,9 +90,31 @@ def line_costs_and_slopes(
 
 def sorted_rows(values: Tensor) -> Tensor:
     """Sort along the last dimension, differentiably, with the kernel's own sort where that is faster."""
-    if not values.is_cpu or values.itemsize < 4 or torch.compiler.is_compiling() or (cpu := cpu_kernels()) is None:
-        return values.sort(stable=True).values
+    if (cpu := _sorter_for(values)) is None or (values.requires_grad and torch.is_grad_enabled()):
+        return ranked(values)[0]
     return cpu.sorted_rows(values)
+
+
+def ranked(values: Tensor) -> tuple[Tensor, Tensor]:
+    """``sorted_rows``, and their stable order."""
+    if (cpu := _sorter_for(values)) is None:
+        ascending, order = values.sort(stable=True)
+        return ascending, order
+    return values.gather(-1, order := cpu.row_orders(values)), order
+
+
+def _sorter_for(values: Tensor) -> ModuleType | None:
+    return cpu_kernels() if is_readable(values) and values.itemsize >= 4 else None
+
+
+def matched_places(a: Tensor, b: Tensor, matching: Matching) -> tuple[Tensor, Tensor, Tensor]:
+    """The optimal plan of each row of ``a`` (L, n) and ``b`` (L, m), as places in each and masses, all (L, pieces)."""
+    a_order, b_order = ranked(a)[1], ranked(b)[1]
+    if matching.is_one_to_one(a, b):
+        return a_order, b_order, torch.full_like(a, 1 / a.shape[-1])
+    a_ranks, b_ranks, masses = matched_ranks(a_order, b_order, matching)
+    masses = (masses * (masses > DUST)).to(a.dtype).expand_as(a_ranks)
+    return a_order.gather(-1, a_ranks), b_order.gather(-1, b_ranks), masses
 
 
 def tuned_solver(like: Tensor, matching: Matching) -> Solver | None:
