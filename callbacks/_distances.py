@@ -10,10 +10,11 @@ from torch import Tensor
 
 from sw_lightning._checks import as_points
 from sw_lightning._numerics import mean_variance
-from sw_lightning._random import derived_generator, sample_rows
+from sw_lightning._random import derived_generator, derived_seed, sample_rows
 from sw_lightning.callbacks._base import writers
 from sw_lightning.callbacks._evaluation import EvaluatingCallback, Maker, rows_of
 from sw_lightning.callbacks._schedule import Schedule
+from sw_lightning.loss import sample_law
 from sw_lightning.metrics import BuresDistance, SlicedWassersteinDistance, WassersteinDistance
 from sw_lightning.rates import DivergenceError
 from sw_lightning.transport import debiased_wasserstein
@@ -43,7 +44,7 @@ class DistanceMonitor(EvaluatingCallback):
 
     Args:
         source: Held-out rows to translate, shape (n, d), or their file. None for a generator.
-        target: Held-out target rows, shape (m, d), or their file.
+        target: Held-out target rows, shape (m, d), or their file. It may also be a ``Law``, which gives its own floors.
         reference: Other target rows, such as the training ones.
         samples: A function that makes the outputs. It gets the module, if it takes an argument.
         w2_samples: The most rows of each cloud that exact W_2 uses.
@@ -98,7 +99,7 @@ class DistanceMonitor(EvaluatingCallback):
         device, values = outputs.device if outputs.is_cuda else "cpu", {}
         x, y = (sample_rows(rows, _MOST_ROWS, derived_generator("monitor")).to(device) for rows in (outputs, target))
         for name, metric in self._metrics.items():
-            metric.to(device).update(x, y)
+            metric.to(device).update(x, self._law if name == "sw2" and self._law is not None else y)
             values[name] = metric.compute().item()
             metric.reset()
         if min(len(x), len(y), self._w2_samples) >= 4:
@@ -115,9 +116,11 @@ class DistanceMonitor(EvaluatingCallback):
         values = self._distances(pairs)
         if is_start:
             self._marks = _marked(values, "_start")
-            if self._reference is not None:
-                outputs, target = pairs[0]
-                real = sample_rows(self._reference, len(outputs), derived_generator("floor"))
+            (outputs, target), reference = pairs[0], self._reference
+            if reference is None and self._law is not None:
+                reference = sample_law(self._law, len(outputs), outputs, derived_seed("floor")).detach()
+            if reference is not None:
+                real = sample_rows(reference, len(outputs), derived_generator("floor"))
                 self._marks |= _marked(self._distances([(real.to(outputs.device), target)]), "_floor")
         if not self._has_spoken:
             self._has_spoken, rows = (

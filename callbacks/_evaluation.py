@@ -14,10 +14,11 @@ from torch import Tensor
 
 from sw_lightning._checks import as_points, as_tensor, working_dtype
 from sw_lightning._modes import in_eval_mode, same_randomness
+from sw_lightning._random import derived_seed
 from sw_lightning.callbacks._base import EitherCallback, can_trace, log_scalars
 from sw_lightning.callbacks._schedule import Schedule, is_near_the_end
 from sw_lightning.files import read_points
-from sw_lightning.loss import LossRecord
+from sw_lightning.loss import LossRecord, is_law, sample_law
 from sw_lightning.modules import SWGenerator, SWModule
 from sw_lightning.tracing import Convention, Probe
 
@@ -48,7 +49,8 @@ class EvaluatingCallback(EitherCallback):
             source, samples = None, source
         self._maker = samples
         self._source = None if source is None else as_tensor(rows_of(source))
-        self._target = None if target is None else as_points("target", rows_of(target))
+        self._law = target if is_law(target) else None
+        self._target = None if target is None or is_law(target) else as_points("target", rows_of(target))
         self._probe: Probe | None = None
         self._known: dict[int, Convention] = {}
         self._seen: list[tuple[Tensor, Tensor]] = []
@@ -56,8 +58,17 @@ class EvaluatingCallback(EitherCallback):
         self._wants_epoch: bool | None = None
         self._reported_at = -1
 
+    @property
+    def _has_target(self) -> bool:
+        return self._target is not None or self._law is not None
+
+    def _target_for(self, outputs: Tensor, seen: Tensor | None = None) -> Any:
+        if self._law is not None:
+            return sample_law(self._law, len(outputs), outputs, derived_seed("target")).detach()
+        return seen if self._target is None else self._target
+
     def _can_make(self, pl_module: LightningModule) -> bool:
-        samples = self._target is not None and callable(getattr(pl_module, "sample", None))
+        samples = self._has_target and callable(getattr(pl_module, "sample", None))
         return self._maker is not None or self._source is not None or samples
 
     def _outputs(self, pl_module: LightningModule) -> Tensor:
@@ -77,22 +88,22 @@ class EvaluatingCallback(EitherCallback):
                     else module(self._source.to(module.device, module.dtype))
                 )
             else:
-                assert self._target is not None
                 noise = [torch.Generator().manual_seed(0)] if isinstance(module, SWGenerator) else []
-                made = module.sample(len(self._target), *noise)
+                made = module.sample(_WANTED_ROWS if self._target is None else len(self._target), *noise)
         return as_tensor(made).detach().flatten(1)
 
     def _pairs(self, pl_module: LightningModule) -> list[tuple[Tensor, Tensor]]:
         """Outputs and their target: one pair, or a few if the loss compares batches of clouds."""
         made = self._outputs(pl_module) if self._can_make(pl_module) else None
-        if made is not None and self._target is not None:
-            return [(made, self._target)]
+        if made is not None and self._has_target:
+            return [(made, self._target_for(made))]
         if not self._seen:
             return []
-        if self._seen[-1][0].ndim == 3 and made is None and self._target is None:
+        if self._seen[-1][0].ndim == 3 and made is None and not self._has_target:
             return list(zip(*(clouds[:_MOST_PAIRS] for clouds in self._seen[-1]), strict=False))
         x, y = (torch.cat([cloud.flatten(0, -2) for cloud in side]) for side in zip(*self._seen, strict=True))
-        return [(x if made is None else made, y if self._target is None else self._target)]
+        outputs = x if made is None else made
+        return [(outputs, self._target_for(outputs, y))]
 
     def _evaluate(self, trainer: Trainer, pairs: list[tuple[Tensor, Tensor]], is_start: bool) -> dict[str, float]:
         """On rank 0. Returns the values to log."""
@@ -119,7 +130,7 @@ class EvaluatingCallback(EitherCallback):
         self._schedule.count(time.perf_counter() - started)
 
     def _must_look(self, pl_module: LightningModule) -> bool:
-        return self._target is None or not self._can_make(pl_module)
+        return not self._has_target or not self._can_make(pl_module)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._seen, self._has_started, self._wants_epoch = [], trainer.global_step > 0, None

@@ -6,7 +6,15 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from sw_lightning.estimators import Harmonizer, Report, Synthesizer, Translator
     from sw_lightning.labelled import dataset_distance, dataset_distance_matrix
-    from sw_lightning.loss import SlicedWassersteinLoss, sliced_wasserstein
+    from sw_lightning.loss import (
+        SlicedWassersteinLoss,
+        UniformSphere,
+        sampling_floor,
+        sliced_plan,
+        sliced_wasserstein,
+        spherical_sliced_wasserstein,
+        unbalanced_sliced_wasserstein,
+    )
     from sw_lightning.metrics import c2st, compare
     from sw_lightning.modules import (
         DatasetFlow,
@@ -40,6 +48,7 @@ __all__ = [
     "Slicer",
     "Synthesizer",
     "Translator",
+    "UniformSphere",
     "c2st",
     "compare",
     "dataset_distance",
@@ -47,7 +56,11 @@ __all__ = [
     "effective_dimension",
     "essf",
     "load",
+    "sampling_floor",
+    "sliced_plan",
     "sliced_wasserstein",
+    "spherical_sliced_wasserstein",
+    "unbalanced_sliced_wasserstein",
 ]
 
 # Lightest first: a name is found before anything heavier than its own subpackage is imported.

@@ -5,26 +5,37 @@ from torch import Tensor
 
 from sw_lightning._checks import Array, as_tensor
 from sw_lightning._numerics import full_precision, is_readable, safe_power
+from sw_lightning.loss._objectives import PLAIN, Objective
 from sw_lightning.loss._record import LossRecord
 from sw_lightning.slicers import Clouds, Slicer
 
 
-def evaluate(clouds: Clouds, slicer: Slicer, num_slices: int, root: bool, directions: Array | None) -> LossRecord:
+def evaluate(
+    clouds: Clouds, slicer: Slicer, num_slices: int, root: bool, directions: Array | None, objective: Objective = PLAIN
+) -> LossRecord:
+    clouds._objective = None if objective.is_plain else objective
     with full_precision(clouds.random.device):
-        slices = _checked(_choose_directions(clouds, slicer, num_slices) if directions is None else directions, clouds)
+        if directions is None:
+            directions = (
+                objective.draw(clouds, num_slices)
+                if objective.spherical
+                else _choose_directions(clouds, slicer, num_slices)
+            )
+        slices = checked_slices(directions, clouds, objective)
         value, weights = _linear_cost(clouds, slicer, slices)
         has_features, unit = slicer.has_features, None
         adaptive = clouds._was_read or weights is not None or has_features
         if has_features:
             value = value + _feature_cost(clouds, slicer)
-        elif root and _may_be_out_of_range(value, clouds.p):
+        elif root and objective.is_plain and _may_be_out_of_range(value, clouds.p):
             # A p-th power can overflow or vanish where its root would not. In units of the largest gap it cannot.
             unit = clouds._largest_gap(slices)
             unit = torch.where((unit > 0) & unit.isfinite(), unit, 1.0)
             value, weights = _linear_cost(clouds._divided_by(unit[..., None, None]), slicer, slices)
         if root:
             value = safe_power(value, 1 / clouds.p) if unit is None else unit * safe_power(value, 1 / clouds.p)
-        return LossRecord(*clouds._local, slices.detach(), weights, clouds.p, root, value, slicer, adaptive)
+        slices = (slices[:, -1] if objective.per_pair else slices).detach().flatten(0, -2)
+        return LossRecord(*clouds._local, slices, weights, clouds.p, root, value, slicer, adaptive)
 
 
 def _choose_directions(clouds: Clouds, slicer: Slicer, num_slices: int) -> Tensor:
@@ -35,14 +46,15 @@ def _choose_directions(clouds: Clouds, slicer: Slicer, num_slices: int) -> Tenso
         return slicer.directions(clouds, num_slices).detach()
 
 
-def _checked(given: Array, clouds: Clouds) -> Tensor:
-    directions = as_tensor(given).to(clouds.random.device, clouds.random.dtype)
-    if directions.ndim != 2 or directions.shape[0] == 0 or directions.shape[1] != clouds.dim:
+def checked_slices(given: Array, clouds: Clouds, objective: Objective = PLAIN) -> Tensor:
+    slices = as_tensor(given).to(clouds.random.device, clouds.random.dtype)
+    wanted = (2, clouds.dim) if objective.spherical else (clouds.dim,)
+    if slices.shape[1 + objective.per_pair :] != wanted or slices.shape[0] == 0:
         raise ValueError(
-            f"directions must have shape (slices, {clouds.dim}), got {tuple(directions.shape)}; "
-            "POT's projections are the transpose of that"
+            f"directions must have shape (slices, {', '.join(map(str, wanted))}), or one such set for each pair of a "
+            f"batch, got {tuple(slices.shape)}; POT's projections are the transpose of that"
         )
-    return directions
+    return slices
 
 
 def _linear_cost(clouds: Clouds, slicer: Slicer, directions: Tensor) -> tuple[Tensor, Tensor | None]:

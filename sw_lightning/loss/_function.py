@@ -1,20 +1,23 @@
-"""The loss as a function."""
+"""The losses as functions."""
 
 import torch
 from torch import Tensor
 
 from sw_lightning._checks import check_count, check_order, wants_portable
+from sw_lightning.loss._laws import Law
 from sw_lightning.loss._local import evaluate_any, local_clouds
+from sw_lightning.loss._objectives import PLAIN, GreatCircles, Objective
 from sw_lightning.loss._record import reported
+from sw_lightning.loss._target import settled_target
 from sw_lightning.slicers import Slicer, UniformSlicer, make_slicer
 
-# Building a module takes as long as a tenth of a small loss, and this one has no state.
-_UNIFORM = UniformSlicer()
+# Building a module takes as long as a tenth of a small loss, and these have no state.
+_UNIFORM, _GREAT_CIRCLES = UniformSlicer(), GreatCircles()
 
 
 def sliced_wasserstein(
     x: Tensor,
-    y: Tensor,
+    y: Tensor | Law,
     *,
     slicer: str | Slicer = "sw",
     num_slices: int = 50,
@@ -32,7 +35,9 @@ def sliced_wasserstein(
 
     Args:
         x: Shape (n, d), or (..., n, d) for a batch of clouds.
-        y: Shape (m, d) or (..., m, d). Leading dimensions broadcast.
+        y: Shape (m, d) or (..., m, d). Leading dimensions broadcast. It may also be a ``Law``. With p = 2 and uniform
+            slices, ``Normal``, ``MultivariateNormal`` and ``UniformSphere()`` are taken in closed form. Otherwise n
+            fresh rows of it are drawn.
         slicer: A ``Slicer``, or a name from ``sw_lightning.slicers.slicer_names()``.
         num_slices: L.
         p: The cost's order, at least 1.
@@ -40,7 +45,8 @@ def sliced_wasserstein(
         x_weights: Shape (n,) or (..., n), normalised here. None means equal weights. A point of weight zero has no
             effect and no gradient, whatever it holds, so clouds of different lengths can be padded.
         y_weights: Shape (m,) or (..., m), likewise.
-        directions: Shape (L, d), used as given in place of the slicer's. The slicer still weights them.
+        directions: Shape (L, d), or (..., L, d) for each pair's own. They are used as given, in place of the slicer's.
+            The slicer still weights them.
         generator: The source of randomness, on any device. None follows the global seed.
         backend: "auto" for the device's tuned solver, or "portable" for plain torch.
 
@@ -50,8 +56,87 @@ def sliced_wasserstein(
     Raises:
         ValueError: If shapes do not fit, a cloud is empty, or weights are negative or all zero.
     """
+    chosen, weights = _UNIFORM if slicer == "sw" else make_slicer(slicer), (x_weights, y_weights)
+    return _loss(PLAIN, x, y, chosen, num_slices, p, root, weights, directions, generator, wants_portable(backend))
+
+
+def spherical_sliced_wasserstein(
+    x: Tensor,
+    y: Tensor | Law,
+    *,
+    num_slices: int = 50,
+    p: float = 2,
+    root: bool = False,
+    x_weights: Tensor | None = None,
+    y_weights: Tensor | None = None,
+    directions: Tensor | None = None,
+    generator: torch.Generator | None = None,
+) -> Tensor:
+    """The mean over great circles of W_p^p between the rows' angles on them (Bonet et al., 2023); rooted if ``root``.
+
+    A circle has length 1. For the global batch, use ``SlicedWassersteinLoss(spherical=True)``.
+
+    Args:
+        x: Rows of length 1, shape (..., n, d).
+        y: The same, shape (..., m, d), or a ``Law`` on the sphere. ``UniformSphere()`` has a closed form for p = 2.
+        directions: Two orthonormal vectors for each circle, shape (L, 2, d) or (..., L, 2, d).
+
+    The other arguments and the result are as for ``sliced_wasserstein``.
+
+    Raises:
+        ValueError: If a row on the CPU is not of length 1. A GPU is not waited for, and counts a row by its direction.
+    """
+    objective, weights = Objective(spherical=True), (x_weights, y_weights)
+    return _loss(objective, x, y, _GREAT_CIRCLES, num_slices, p, root, weights, directions, generator)
+
+
+def unbalanced_sliced_wasserstein(
+    x: Tensor,
+    y: Tensor | Law,
+    *,
+    rho: float = 1.0,
+    slicer: str | Slicer = "sw",
+    num_slices: int = 50,
+    p: float = 2,
+    root: bool = False,
+    x_weights: Tensor | None = None,
+    y_weights: Tensor | None = None,
+    directions: Tensor | None = None,
+    generator: torch.Generator | None = None,
+) -> Tensor:
+    """The mean over slices of the least ``cost + rho KL(a' | a) + rho KL(b' | b)`` (Bonet et al., 2025); no root.
+
+    On each slice the weights a and b may change to a' and b', so mass that would have to move far is dropped. Each
+    slice is solved to convergence, on the CPU. For the global batch, use ``SlicedWassersteinLoss(rho=...)``.
+
+    Args:
+        rho: The price of changing mass, in the cost's units. A move that costs much more than it along a slice is not
+            made. As it grows, the loss tends to ``sliced_wasserstein``.
+
+    The other arguments and the result are as for ``sliced_wasserstein``. There is no second derivative.
+
+    Raises:
+        ValueError: If ``rho`` is not above 0.
+    """
+    chosen, weights = _UNIFORM if slicer == "sw" else make_slicer(slicer), (x_weights, y_weights)
+    return _loss(Objective.checked(False, rho), x, y, chosen, num_slices, p, root, weights, directions, generator)
+
+
+def _loss(
+    objective: Objective,
+    x: Tensor,
+    y: Tensor | Law,
+    slicer: Slicer,
+    num_slices: int,
+    p: float,
+    root: bool,
+    weights: tuple[Tensor | None, Tensor | None],
+    directions: Tensor | None,
+    generator: torch.Generator | None,
+    portable: bool = False,
+) -> Tensor:
     check_order(p)
     check_count("num_slices", num_slices)
-    clouds = local_clouds(x, y, x_weights, y_weights, p, wants_portable(backend), generator)
-    chosen = _UNIFORM if slicer == "sw" else make_slicer(slicer)
-    return reported(evaluate_any(clouds, chosen, num_slices, root, directions))
+    rows, objective = settled_target(x, y, weights[1], objective, p, slicer, generator)
+    clouds = local_clouds(x, rows, *weights, p, portable, generator, objective)
+    return reported(evaluate_any(clouds, slicer, num_slices, root, directions, objective), objective.law)

@@ -15,8 +15,9 @@ from sw_lightning import _distributed as group
 from sw_lightning._checks import Array, as_tensor, as_weights, check_clouds, normalised_weights, working_dtype
 from sw_lightning._chunks import in_chunks, slices_per_chunk
 from sw_lightning._numerics import full_precision, scaled_product, tame_padding, widest_float
+from sw_lightning.loss._objectives import PLAIN, Objective
 from sw_lightning.slicers import Clouds
-from sw_lightning.transport import Matching, line_costs, line_costs_and_slopes
+from sw_lightning.transport import Matching, line_costs_and_slopes
 
 
 @dataclass
@@ -68,7 +69,8 @@ class ShardedClouds(Clouds):
 
     def _own_slices(self, rows: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
         """All points of each cloud on this rank's share of the directions, from its ``rows`` of both."""
-        return self._unmixed(group.swap_points_for_slices(directions @ rows.T, self._rows_by_rank), 1)
+        places = (self._objective or PLAIN).project(directions, rows)
+        return self._unmixed(group.swap_points_for_slices(places, self._rows_by_rank), 1)
 
     def _chunk(self) -> int:
         return group.world_size() * slices_per_chunk(sum(self.sizes), self.random.device)
@@ -78,13 +80,18 @@ class ShardedClouds(Clouds):
 
         def costs_of(part: Tensor) -> Tensor:
             with full_precision(x.device):
-                costs = line_costs(*self._own_slices(rows, part), matching)
+                (a, b), own = self._own_slices(rows, part), part[group.own_share(len(part))]
+                # A rank with no slices still takes part in the backward exchange.
+                costs = (self._objective or PLAIN).costs(a, b, own, matching) if len(own) else a.sum(1) + b.sum(1)
+                if not len(own):
+                    costs = costs + sum(one.sum().to(costs) for one in matching[1:3] if one is not None)
                 return group.gather_rows(costs, group.even_shares(len(part), group.world_size()))
 
         return in_chunks(costs_of, group.replicated(directions), self._chunk())
 
     def _attached_mean_cost(self, directions: Tensor) -> Tensor:
-        if any(one is not None and one.requires_grad for one in (directions, *self._matching[1:3])):
+        trained = (one is not None and one.requires_grad for one in (directions, *self._matching[1:3]))
+        if self._objective is not None or any(trained):
             return self._attached_costs(directions).mean()
         needed = [torch.is_grad_enabled() and cloud.requires_grad for cloud in self._local]
         return _MeanCost.apply(*self._local, directions, self, needed)
@@ -134,6 +141,7 @@ def sharded_clouds(
     portable: bool,
     generator: torch.Generator | None,
     agreement: Agreement | None,
+    objective: Objective = PLAIN,
 ) -> ShardedClouds:
     """Agree with the other ranks on sizes, dtype and gradients. Bad input on any rank raises on all."""
     clouds = [as_tensor(x), as_tensor(y)]
@@ -144,6 +152,8 @@ def sharded_clouds(
         for side, name in enumerate("xy"):
             if (raw := (x_weights, y_weights)[side]) is not None:
                 weights[side] = as_weights(f"{name}_weights", raw, len(clouds[side]), device)
+            if side == 0 or objective.law is None:
+                objective.check_rows(name, clouds[side], weights[side])
         facts = [0, clouds[0].shape[1], working_dtype(*clouds) == torch.float64]
         for cloud, cloud_weights in zip(clouds, weights, strict=True):
             weighted = cloud_weights is not None

@@ -1,5 +1,6 @@
 """The loss of clouds that one process holds: a pair, or a batch of pairs."""
 
+from dataclasses import replace
 from typing import NoReturn
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from sw_lightning._checks import Array, as_tensor, check_clouds, normalised_weights, working_dtype
 from sw_lightning._numerics import tame_padding
 from sw_lightning.loss._evaluation import evaluate
+from sw_lightning.loss._objectives import PLAIN, Objective
 from sw_lightning.loss._record import LossRecord
 from sw_lightning.slicers import Clouds, Slicer
 from sw_lightning.transport import Matching, largest_slice_gap
@@ -25,12 +27,16 @@ def local_clouds(
     p: float,
     portable: bool,
     generator: torch.Generator | None,
+    objective: Objective = PLAIN,
 ) -> Clouds:
     x, y = as_tensor(x), as_tensor(y)
     check_clouds(x, y, batches=True)
     batch, dtype = x.ndim > 2 or y.ndim > 2, working_dtype(x, y)
     a = normalised_weights("x_weights", x_weights, x.shape[-2], x.device, batch)
     b = normalised_weights("y_weights", y_weights, y.shape[-2], y.device, batch)
+    objective.check_rows("x", x, a)
+    if objective.law is None:
+        objective.check_rows("y", y, b)
     if x.dtype != dtype or y.dtype != dtype:
         x, y = x.to(dtype), y.to(dtype)
     if not batch:
@@ -48,17 +54,37 @@ def local_clouds(
     return _Batch(tame_padding(x, a), tame_padding(y, b), Matching(p, a, b, portable), generator, shape)
 
 
-def evaluate_any(clouds: Clouds, slicer: Slicer, num_slices: int, root: bool, directions: Array | None) -> LossRecord:
+def evaluate_any(
+    clouds: Clouds, slicer: Slicer, num_slices: int, root: bool, directions: Array | None, objective: Objective = PLAIN
+) -> LossRecord:
     """``evaluate``, for a batch too. A slicer that turns out to read the data is given one pair at a time."""
     if not isinstance(clouds, _Batch):
-        return evaluate(clouds, slicer, num_slices, root, directions)
+        return evaluate(clouds, slicer, num_slices, root, directions, objective)
+    own = None if directions is None else _for_each_pair(as_tensor(directions), clouds.shape, 2 + objective.spherical)
     try:
-        record = evaluate(clouds, slicer, num_slices, root, directions)
+        given = (directions, objective) if own is None else (own.transpose(0, 1), replace(objective, per_pair=True))
+        record = evaluate(clouds, slicer, num_slices, root, *given)
     except _ReadsData:
-        records = [evaluate(pair, slicer, num_slices, root, directions) for pair in clouds.pairs()]
+        records = [
+            evaluate(pair, slicer, num_slices, root, directions if own is None else own[index], objective)
+            for index, pair in enumerate(clouds.pairs())
+        ]
         values = torch.stack([record.value for record in records])
         record = records[-1]._replace(x=clouds._local[0], y=clouds._local[1], value=values)
     return LossRecord(*record[:6], record.value.view(clouds.shape), *record[7:])
+
+
+def _for_each_pair(directions: Tensor, shape: torch.Size, ndim: int) -> Tensor | None:
+    """One set of ``ndim`` dimensions for each pair, or None if the pairs share theirs."""
+    if directions.ndim <= ndim:
+        return None
+    try:
+        return directions.expand(*shape, *directions.shape[-ndim:]).flatten(0, len(shape) - 1)
+    except RuntimeError as error:
+        raise ValueError(
+            f"directions has shape {tuple(directions.shape)}, and the clouds the batch shape {tuple(shape)}; "
+            "give one set of directions for all pairs, or one for each"
+        ) from error
 
 
 class _ReadsData(Exception):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,10 +11,13 @@ from sw_lightning import _distributed as group
 from sw_lightning._checks import as_tensor, check_count, check_order, choose, wants_portable
 from sw_lightning._migration import migrated_extra_state
 from sw_lightning.loss._global_batch import Agreement, sharded_clouds
+from sw_lightning.loss._laws import Law, is_law
 from sw_lightning.loss._local import evaluate_any, is_batch, local_clouds
+from sw_lightning.loss._objectives import PLAIN, GreatCircles, Objective
 from sw_lightning.loss._record import LossRecord, reported
 from sw_lightning.loss._seeded import SeededStream, twin_on
-from sw_lightning.slicers import Clouds, Slicer, UniformSlicer, make_slicer
+from sw_lightning.loss._target import settled_target
+from sw_lightning.slicers import Slicer, UniformSlicer, make_slicer
 
 
 class SlicedWassersteinLoss(nn.Module):
@@ -37,6 +41,8 @@ class SlicedWassersteinLoss(nn.Module):
         lockstep: Promises that a shard's size changes on all ranks or on none, as under a ``DistributedSampler``, and
             that all ranks weight the value alike. Sizes are then exchanged only when they change, and the backward
             pass sends nothing. If the promise is broken, the ranks may hang.
+        spherical: Compute ``spherical_sliced_wasserstein``.
+        rho: Compute ``unbalanced_sliced_wasserstein``, with this price.
 
     Attributes:
         record: The ``LossRecord`` of the latest call, detached. None before the first.
@@ -54,11 +60,16 @@ class SlicedWassersteinLoss(nn.Module):
         backend: str = "auto",
         reduction: str = "mean",
         lockstep: bool = False,
+        spherical: bool = False,
+        rho: float | None = None,
     ) -> None:
         super().__init__()
         check_order(p)
         check_count("num_slices", num_slices)
-        self.slicer = make_slicer(slicer)
+        self._objective = Objective.checked(spherical, rho)
+        if spherical and slicer != "sw":
+            raise ValueError(f"the spherical loss draws its own great circles; leave out slicer={slicer!r}")
+        self.slicer = GreatCircles() if spherical else make_slicer(slicer)
         self.num_slices, self.p, self.root, self.sync = num_slices, p, root, sync
         self._portable = wants_portable(backend)
         self._stream = None if seed is None else SeededStream(seed)
@@ -70,41 +81,41 @@ class SlicedWassersteinLoss(nn.Module):
     def forward(
         self,
         x: Tensor,
-        y: Tensor,
+        y: Tensor | Law,
         x_weights: Tensor | None = None,
         y_weights: Tensor | None = None,
         *,
         directions: Tensor | None = None,
     ) -> Tensor:
-        """Compare ``x`` (..., n, d) with ``y`` (..., m, d). A single pair's weights are normalised over all ranks."""
-        is_sharded, stream = self.sync and group.world_size() > 1 and not is_batch(x, y), self._stream
-        if (
-            stream is not None
-            and torch.compiler.is_compiling()
-            and type(self.slicer) is UniformSlicer
-            and not is_sharded
-        ):
-            drawn, stream = stream.next_directions(self.num_slices, x, y), None
+        """Compare ``x`` (..., n, d) with ``y`` (..., m, d) or a law. A pair's weights are normalised over all ranks."""
+        like_y: Any = x if is_law(y) else y
+        is_sharded, stream = self.sync and group.world_size() > 1 and not is_batch(x, like_y), self._stream
+        if stream is not None and torch.compiler.is_compiling() and self._is_traceable(is_sharded):
+            drawn, stream = stream.next_directions(self.num_slices, x, like_y), None
             directions = drawn if directions is None else directions
         generator = None if stream is None else stream.next_generator()
         sharing: AbstractContextManager[object] = nullcontext()
-        if is_sharded:
-            if generator is None:
-                # One seed gives different numbers on different GPU models, so ranks draw on the CPU.
-                generator, sharing = torch.default_generator, _first_ranks_numbers(as_tensor(x).device)
-            agreement = self._agreement if self.lockstep else None
-            clouds: Clouds = sharded_clouds(x, y, x_weights, y_weights, self.p, self._portable, generator, agreement)
-        else:
-            clouds = local_clouds(x, y, x_weights, y_weights, self.p, self._portable, generator)
-        if stream is not None and generator is not None:
-            clouds.random.on_device = twin_on(clouds.random.device, generator, is_sharded)
+        if is_sharded and generator is None:
+            # One seed gives different numbers on different GPU models, so ranks draw on the CPU.
+            generator, sharing = torch.default_generator, _first_ranks_numbers(as_tensor(x).device)
         with sharing:
-            record = evaluate_any(clouds, self.slicer, self.num_slices, self.root, directions)
+            rows, objective = settled_target(
+                x, y, y_weights, self._objective, self.p, self.slicer, generator, is_sharded
+            )
+            problem = (x, rows, x_weights, y_weights, self.p, self._portable, generator)
+            agreement = self._agreement if self.lockstep else None
+            clouds = sharded_clouds(*problem, agreement, objective) if is_sharded else local_clouds(*problem, objective)
+            if stream is not None and generator is not None:
+                clouds.random.on_device = twin_on(clouds.random.device, generator, is_sharded)
+            record = evaluate_any(clouds, self.slicer, self.num_slices, self.root, directions, objective)
         self.record = record.detached()
-        value = reported(record)
+        value = reported(record, objective.law)
         if value.ndim == 0 or self.reduction == "none":
             return value
         return value.mean() if self.reduction == "mean" else value.sum()
+
+    def _is_traceable(self, is_sharded: bool) -> bool:
+        return type(self.slicer) is UniformSlicer and not is_sharded
 
     def reseed(self, seed: int) -> None:
         """Change the seed, and keep the position in the sequence. A loss that was built without a seed ignores it."""
@@ -120,9 +131,8 @@ class SlicedWassersteinLoss(nn.Module):
         return {**super().__getstate__(), "record": None, "_agreement": Agreement()}
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        super().__setstate__(
-            {"reduction": "mean", "record": None, "lockstep": False, "_agreement": Agreement()} | state
-        )
+        added = {"reduction": "mean", "record": None, "lockstep": False, "_agreement": Agreement(), "_objective": PLAIN}
+        super().__setstate__(added | state)
 
 
 @contextmanager

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from sw_lightning._numerics import safe_power
+from sw_lightning.loss._laws import Law
+from sw_lightning.loss._target import stand_in
 from sw_lightning.slicers import Slicer
 
 
@@ -17,8 +19,9 @@ class LossRecord(NamedTuple):
 
     Attributes:
         x: This rank's rows of the first cloud, shape (n, d), or (pairs, n, d) for a batch.
-        y: The same for the second cloud.
-        directions: Shape (L, d). If a batch was sliced pair by pair, they are the last pair's.
+        y: The same for the second cloud. For a law in closed form, watchers get a sample, and others one row of zeros.
+        directions: Shape (L, d). If a batch was sliced pair by pair, they are the last pair's. Each great
+            circle gives two.
         slice_weights: Shape (L,), or None for equal ones.
         p: The cost's order.
         root: Whether ``value`` is SW_p rather than SW_p^p.
@@ -72,13 +75,15 @@ def watch_losses(watcher: Watcher) -> Iterator[None]:
         _watchers.remove(entry)
 
 
-def reported(record: LossRecord) -> Tensor:
-    return _tell_watchers(record) if _watchers else record.value
+def reported(record: LossRecord, law: Law | None = None) -> Tensor:
+    return _tell_watchers(record, law) if _watchers else record.value
 
 
-def _tell_watchers(record: LossRecord) -> Tensor:
+def _tell_watchers(record: LossRecord, law: Law | None) -> Tensor:
     if torch.compiler.is_compiling():
-        return torch.compiler.disable(_tell_watchers)(record)
+        return torch.compiler.disable(_tell_watchers)(record, law)
+    if law is not None:
+        record = record._replace(y=stand_in(law, record.x))
     for thread, watcher in list(_watchers):
         if thread == threading.get_ident() and (replaced := watcher(record)) is not None:
             record = record._replace(value=replaced)

@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sw_lightning._checks import check_count, check_exact_size, check_order
-from sw_lightning._random import capped_rows
-from sw_lightning.loss import sliced_wasserstein
+from sw_lightning import _distributed as group
+from sw_lightning._checks import as_tensor, check_count, check_exact_size, check_order
+from sw_lightning._random import capped_rows, derived_seed
+from sw_lightning.loss import Law, is_law, sample_law, sliced_wasserstein
 from sw_lightning.metrics._rows import RowsMetric
 from sw_lightning.transport import (
     DebiasedDistance,
@@ -19,9 +20,18 @@ from sw_lightning.transport import (
 
 
 class CloudMetric(RowsMetric):
-    def update(self, x: Tensor, y: Tensor) -> None:
-        """Add rows of shapes (n, d) and (m, d). Either may be empty, and images are flattened."""
-        self._add_rows(x, y)
+    _law: Law | None = None
+
+    def update(self, x: Tensor, y: Tensor | Law) -> None:
+        """Add rows of shapes (n, d) and (m, d). Either may be empty, and images are flattened.
+
+        If ``y`` is a ``Law``, n rows of it are drawn, with no change to the random state.
+        """
+        self._law = y if is_law(y) else None
+        if self._law is not None:
+            x = as_tensor(x).flatten(1)
+            y = sample_law(self._law, len(x), x, derived_seed("metric", group.rank(), len(self.x)))
+        self._add_rows(x, y)  # type: ignore[arg-type]
 
 
 class WassersteinDistance(CloudMetric):
@@ -63,6 +73,8 @@ class DebiasedWassersteinDistance(WassersteinDistance):
 class SlicedWassersteinDistance(CloudMetric):
     """SW_p (rooted) between all rows seen, on uniform slices that are the same at every call and on every device.
 
+    A ``Law`` is taken as ``sliced_wasserstein`` takes it. Every rank must then call ``update``, if only with no rows.
+
     Args:
         num_slices: L.
         p: The cost's order.
@@ -77,7 +89,9 @@ class SlicedWassersteinDistance(CloudMetric):
 
     def compute(self) -> Tensor:
         generator = torch.Generator().manual_seed(self.seed)
-        return sliced_wasserstein(*self._clouds(), num_slices=self.num_slices, p=self.p, root=True, generator=generator)
+        x, y = self._clouds()
+        target = y if self._law is None else self._law
+        return sliced_wasserstein(x, target, num_slices=self.num_slices, p=self.p, root=True, generator=generator)
 
 
 class BuresDistance(CloudMetric):

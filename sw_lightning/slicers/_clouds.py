@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from copy import copy
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
+from sw_lightning._chunks import in_chunks, slices_per_chunk
+from sw_lightning._numerics import full_precision
 from sw_lightning._random import Draws
 from sw_lightning.transport import Matching, largest_slice_gap, line_costs, mean_slice_cost, slice_costs
 
@@ -26,6 +28,8 @@ class Clouds:
         self._local = (x, y)
         self._matching = matching
         self._was_read = False
+        # What the loss measures, if that is not plain SW. It projects, and gives each slice's cost.
+        self._objective: Any = None
         self.dim = x.shape[-1]
         self.p = matching.p
         self.sizes = (x.shape[-2], y.shape[-2])
@@ -101,12 +105,21 @@ class Clouds:
         return self._local[side].detach()[index]
 
     def _costs(self, x: Tensor, y: Tensor, directions: Tensor, matching: Matching) -> Tensor:
-        return slice_costs(x, y, directions, matching)
+        if (objective := self._objective) is None:
+            return slice_costs(x, y, directions, matching)
+
+        def costs_of(part: Tensor) -> Tensor:
+            with full_precision(x.device):
+                return objective.costs(objective.project(part, x), objective.project(part, y), part, matching)
+
+        return in_chunks(costs_of, directions, slices_per_chunk((x.numel() + y.numel()) // self.dim, x.device))
 
     def _attached_costs(self, directions: Tensor) -> Tensor:
         return self._costs(*self._local, directions, self._matching)
 
     def _attached_mean_cost(self, directions: Tensor) -> Tensor:
+        if self._objective is not None:
+            return Clouds._costs(self, *self._local, directions, self._matching).mean(-1)
         return mean_slice_cost(*self._local, directions, self._matching)
 
     def _attached_points(self) -> Tensor:

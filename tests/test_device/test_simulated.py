@@ -4,6 +4,7 @@ import sys
 import warnings
 from collections import Counter
 from contextlib import ExitStack
+from functools import partial
 from importlib import import_module
 
 import pytest
@@ -20,9 +21,12 @@ from sw_lightning import (
     SlicedWassersteinLoss,
     SWGenerator,
     Translator,
+    UniformSphere,
     busemann,
     metrics,
     sliced_wasserstein,
+    spherical_sliced_wasserstein,
+    unbalanced_sliced_wasserstein,
 )
 from sw_lightning.callbacks import DistanceMonitor, ESSFCallback
 from sw_lightning.color import Look
@@ -128,6 +132,15 @@ def test_a_steady_step_never_waits_and_adds_little(ranks):
     torch.testing.assert_close(results[-1][1], weights, rtol=0, atol=0)
 
 
+def with_gradient(loss, law, weights, x, y):
+    x, y = (torch.nn.functional.normalize(rows[:20]) for rows in (x, y))
+    if law is not None and loss is unbalanced_sliced_wasserstein:  # a device draws other samples of a law
+        return loss(x, law, num_slices=3).isfinite()
+    generator = torch.Generator().manual_seed(0)
+    value = loss(x.requires_grad_(), law or y, x_weights=weights, num_slices=3, generator=generator)
+    return value, torch.autograd.grad(value, x)
+
+
 def small_cases():
     sim = simulated()
     sim.self_check()
@@ -136,18 +149,23 @@ def small_cases():
     def agrees(function, *, atol=1e-4):
         torch.testing.assert_close(function(x, y), function(SOURCE, TARGET), check_device=False, atol=atol, rtol=1e-3)
 
-    def common():
+    def common(*all_settings):
         for name in slicer_names():
-            assert SlicedWassersteinLoss(name, seed=0)(x, y).isfinite()
+            assert SlicedWassersteinLoss(name, seed=0, num_slices=4)(x[:20], y[:20]).isfinite()
+        for loss in (sliced_wasserstein, spherical_sliced_wasserstein, unbalanced_sliced_wasserstein):
+            for target in (None, UniformSphere()):
+                for weights in (None, SOURCE[:20, 0].abs()):
+                    agrees(partial(with_gradient, loss, target, weights))
+        agrees(partial(with_gradient, sliced_wasserstein, torch.distributions.Normal(1.0, 2.0), None))
         agrees(lambda x, y: busemann.is_ray(x, y))
         agrees(lambda x, y: dict(metrics.baselines(x, y, x, 50)))
         agrees(lambda x, y: SlicedMap(x, y, most_steps=2)(x))
-        for settings in ({}, {"shares": "free"}, {"preset": "standard"}):
+        for settings in all_settings:
             module = ResidualTranslator(6, [8], **{"preset": "auto"} | settings)
             fit(sim, module, ESSFCallback(), DistanceMonitor(SOURCE, TARGET, w2_samples=50))
             assert (module.to(sim.DEVICE).predict(x).mean(0).cpu() - TARGET.mean(0)).abs().max() < 0.5
 
-    common()
+    common({"shares": "free"})
     agrees(lambda x, y: Look.fit(x[:20, :3].abs() * 50, y[:20, :3].abs() * 50).moves)
     agrees(lambda x, y: (encoder := PCAEncoder.fit(x, 2)).decode(encoder.encode(y)))
     agrees(lambda x, y: sliced_wasserstein(x.view(3, -1, 6), y.view(3, -1, 6)[:, :70], directions=SOURCE[:9]))
@@ -162,7 +180,7 @@ def small_cases():
     module.sample(32)
     assert monitor.measure(module) == first
     with sim.without_float64():
-        common()
+        common({}, {"preset": "standard"})
 
 
 def test_nothing_strays_to_the_cpu_or_needs_float64():
