@@ -38,6 +38,7 @@ nav:
       - how-to/pictures.md
       - how-to/callback.md
       - how-to/loss.md
+      - how-to/other-losses.md
       - how-to/modules.md
       - how-to/slicers.md
       - how-to/flows.md
