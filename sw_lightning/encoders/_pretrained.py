@@ -17,7 +17,7 @@ def pretrained_encoder(name: str, image_size: int | None = None, device: str = "
     """A model by its Hugging Face name or its local folder.
 
     A diffusers autoencoder gives its latent's mean, and decodes. Any transformers vision model gives its pooled
-    features.
+    features, or its first token if the checkpoint has no pooler. Random masking is switched off.
 
     Args:
         name: Such as "facebook/dinov2-small" or "stabilityai/sd-vae-ft-mse".
@@ -43,7 +43,7 @@ def pretrained_encoder(name: str, image_size: int | None = None, device: str = "
         ) from error
     # A download's folder is named for its revision.
     files = sorted((path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in folder.glob("*"))
-    encoder.identity = f"{config.absolute().parent} {files} {encoder.shape}"
+    encoder.identity = f"{config.absolute().parent} {files} {encoder.shape} whole"
     return encoder
 
 
@@ -51,7 +51,15 @@ class _Features(Encoder):
     def __init__(self, name: str, settings: dict[str, object], side: int | None, device: str) -> None:
         library = from_extra("transformers", "pretrained", f"the encoder {name}")
         processor = library.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
-        model = library.AutoModel.from_pretrained(name, trust_remote_code=False, **_SAFELY)
+        model, loaded = library.AutoModel.from_pretrained(
+            name, trust_remote_code=False, output_loading_info=True, **_SAFELY
+        )
+        # A weight that the checkpoint lacks would be random. As NaN, it shows in whatever depends on it.
+        missing = {key: weight for key, weight in model.named_parameters() if key in loaded["missing_keys"]}
+        for weight in missing.values():
+            weight.data.fill_(torch.nan)
+        if hasattr(model.config, "mask_ratio"):
+            model.config.mask_ratio = 0.0
         self._model, self._device = getattr(model, "vision_model", model).float().eval().to(device), device
         sizes = dict(getattr(processor, "crop_size", None) or processor.size)
         side = side or sizes.get("height") or sizes["shortest_edge"]
@@ -59,12 +67,18 @@ class _Features(Encoder):
         self._mean, self._spread = (
             torch.tensor(one).view(-1, 1, 1) for one in (processor.image_mean, processor.image_std)
         )
-        self.encode(torch.zeros(1, *self.shape))
+        picture, self._pools = torch.linspace(0, 1, 3 * side * side).view(1, *self.shape), True
+        self._pools = bool(self.encode(picture).isfinite().all())
+        first, second = self.encode(picture), self.encode(picture)
+        if not first.isfinite().all():
+            raise ValueError(f"weights are missing from its checkpoint, such as {next(iter(missing), 'finite ones')}")
+        if (first - second).norm() > 1e-3 * first.norm():
+            raise ValueError("it is random, and gives one picture different rows")
 
     @torch.no_grad()
     def encode(self, images: Tensor) -> Tensor:
         output = self._model(pixel_values=((images - self._mean) / self._spread).to(self._device))
-        pooled = getattr(output, "pooler_output", None)
+        pooled = getattr(output, "pooler_output", None) if self._pools else None
         return (output.last_hidden_state[:, 0] if pooled is None else pooled).flatten(1).cpu()
 
 
@@ -75,7 +89,12 @@ class _Autoencoder(Encoder):
         library = from_extra("diffusers", "pretrained", f"the encoder {name}")
         if settings["_class_name"] != "AutoencoderKL":
             raise ValueError(f"it is a {settings['_class_name']}, where an AutoencoderKL is needed")
-        self._model = library.AutoencoderKL.from_pretrained(name, low_cpu_mem_usage=False, **_SAFELY).eval().to(device)
+        model, loaded = library.AutoencoderKL.from_pretrained(
+            name, low_cpu_mem_usage=False, output_loading_info=True, **_SAFELY
+        )
+        if loaded["missing_keys"]:
+            raise ValueError(f"weights are missing from its checkpoint, such as {min(loaded['missing_keys'])}")
+        self._model = model.eval().to(device)
         side, self._device = side or _AUTOENCODER_SIDE, device
         shrink = 2 ** (len(self._model.config.block_out_channels) - 1)
         if side % shrink:

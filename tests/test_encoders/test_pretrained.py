@@ -76,3 +76,21 @@ def test_a_missing_extra_or_model_is_one_line(monkeypatch):
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     with pytest.raises(ValueError, match=r"pip install '.\[pretrained\]'"):
         pretrained_encoder("facebook/dinov2-small")
+
+
+@pytest.mark.parametrize("kind", ["ViTForImageClassification", "ViTMAEModel"])
+def test_one_picture_gets_one_row_with_no_pooler_and_with_masking(kind):
+    import transformers
+    from safetensors.torch import load_file, save_file
+
+    from sw_lightning.encoders import pretrained_encoder
+
+    model, pictures = getattr(transformers, kind), torch.rand(3, 3, 16, 16)
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    model(model.config_class(image_size=16, patch_size=4, **sizes)).save_pretrained("model")
+    transformers.ViTImageProcessor(size={"height": 16, "width": 16}).save_pretrained("model")
+    torch.testing.assert_close(*(pretrained_encoder("model").encode(pictures) for _ in range(2)), atol=1e-4, rtol=1e-4)
+    weights = {key: value for key, value in load_file("model/model.safetensors").items() if "cls_token" not in key}
+    save_file(weights, "model/model.safetensors", {"format": "pt"})
+    with pytest.raises(ValueError, match="weights are missing.*cls_token"):
+        pretrained_encoder("model")
