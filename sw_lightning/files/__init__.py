@@ -7,11 +7,13 @@ from sw_lightning.files._annotations import (
     classes_of,
     encoded,
     kept_kinds,
+    other_columns,
     read_annotations,
     required_annotations,
 )
 from sw_lightning.files._arrays import MAX_ARRAY_BYTES, read_arrays
 from sw_lightning.files._columns import ColumnChoice, listed, shortened
+from sw_lightning.files._doubts import warn_of_codes
 from sw_lightning.files._format_1 import check_read_as_in_format_1, names_read_in_format_1
 from sw_lightning.files._frames import is_frame
 from sw_lightning.files._labels import tidy_labels
@@ -51,6 +53,7 @@ __all__ = [
     "map_rows",
     "matched_clouds",
     "names_read_in_format_1",
+    "other_columns",
     "picture_files",
     "read_annotations",
     "read_arrays",
@@ -61,5 +64,6 @@ __all__ = [
     "required_annotations",
     "shortened",
     "tidy_labels",
+    "warn_of_codes",
     "write_rows",
 ]

@@ -12,7 +12,7 @@ from sw_lightning._paths import naming, split_key
 from sw_lightning.files import _numbers as numbers
 from sw_lightning.files._anndata import is_anndata, opened_cells
 from sw_lightning.files._arrays import read_arrays
-from sw_lightning.files._columns import ColumnChoice, folded, place_of, shortened
+from sw_lightning.files._columns import ColumnChoice, folded, listed, place_of, shortened
 from sw_lightning.files._frames import FrameTable, is_frame
 from sw_lightning.files._tables import Table, is_table, open_table
 
@@ -141,3 +141,26 @@ def as_classes(name: str, *sides: Sequence[str]) -> tuple[list[str], list[Tensor
             torch.bucketize(side, cuts).float().where(~side.isnan(), np.nan) for side in values
         ]
     return classes, [encoded(side, classes) for side in sides]
+
+
+def other_columns(given: Any, features: Sequence[str], choice: ColumnChoice | None = None) -> dict[str, Sequence[str]]:
+    """A table's named columns, as text, but for its ``features``, its row names, and those that ``choice`` omits."""
+    choice = choice or ColumnChoice()
+    if choice.columns is not None or not (is_frame(given) or isinstance(given, str | os.PathLike)):
+        return {}
+    if not is_frame(given) and not is_table(split_key(given)[0]):
+        return {}
+    table = FrameTable(given) if is_frame(given) else open_table(split_key(given)[0], choice.encoding, choice.header)
+    used = {place_of(name, table.names) for name in (*listed(choice.ignore, table.names), *listed(choice.label))}
+    taken, names = set(map(folded, features)), [folded(name) for name in table.names]
+    return _of_table(
+        table,
+        [
+            name
+            for place, name in enumerate(table.names)
+            if name
+            and names[place] not in taken
+            and names.count(names[place]) == 1
+            and place not in {*used, *table.row_names}
+        ],
+    )

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sw_lightning.files import _numbers as numbers
-from sw_lightning.files._lines import SPACES, cells_of, records
+from sw_lightning.files._lines import SPACES, cells_of, records, standard_records
 
 _SEPARATORS = ("\t", ";", "|", ",", SPACES)
 _JUDGED_LINES, _JUDGED_CELLS = 40, 20_000
@@ -26,6 +26,9 @@ class Layout(NamedTuple):
     names: list[str] | None
     header_cells: list[str] | None
     first_line: int
+    numeric: list[int]
+    header_line: int | None
+    has_standard_quotes: bool
 
 
 def is_blank(cells: Sequence[str]) -> bool:
@@ -43,8 +46,13 @@ def find_layout(lines: Sequence[tuple[int, str]], header: bool | None) -> Layout
     filled = [line for line in filled if not line.startswith("# ")] or filled
     filled = _joined(filled)
     lower = filled[len(filled) // 2 :][:_JUDGED_LINES]
-    separator, width = _separator(lower)
-    rows = [row for row in records(lines, separator, width) if not is_blank(row[1])]
+    standard = {one: found for one in _SEPARATORS[:-1] if (found := _regular_rows(lines, one))}
+    if is_standard := len(standard) == 1:
+        ((separator, rows),) = standard.items()
+        width = len(rows[0][1])
+    else:
+        separator, width = _separator(lower)
+        rows = [row for row in records(lines, separator, width) if not is_blank(row[1])]
     whole = [cells for _, cells in rows if len(cells) == width][: 2 * max(_JUDGED_LINES, _JUDGED_CELLS // width)]
     columns = zip(*whole[len(whole) // 2 :], strict=True)
     numeric = [place for place, cells in enumerate(columns) if numbers.is_numeric_column(cells)]
@@ -52,12 +60,55 @@ def find_layout(lines: Sequence[tuple[int, str]], header: bool | None) -> Layout
         raise ValueError("it has no column of numbers")
     start = next(index for index, (_, cells) in enumerate(rows) if _is_data(cells, numeric, width))
     found = _header_above(rows[:start], dict(lines), separator, width, numeric)
+    above = [index for index, row in enumerate(rows[:start]) if found is not None and row[1] is found[1]]
+    start = _first_row(rows, above[0] + 1 if above else None, start, numeric, width)
     if found is None and start + 1 < len(rows) and header is not False:
         rest = [cells for _, cells in rows[start + 1 : start + 200] if len(cells) == width]
         if header or _is_header_of_numbers(rows[start], rest, numeric):
             found, start = (rows[start][1],) * 2, start + 1
     names, split = found or (None, None)
-    return Layout(separator, width, names and [name.strip() for name in names], split, rows[start][0])
+    header_line = next((number for number, cells in rows[:start] if cells is split), None)
+    has_quotes = is_standard and any('"' in line for _, line in lines)
+    names = names and [name.strip() for name in names]
+    return Layout(separator, width, names, split, rows[start][0], numeric, header_line, has_quotes)
+
+
+def _regular_rows(lines: Sequence[tuple[int, str]], separator: str) -> list[Record] | None:
+    """The records, if standard quoting gives every one of them as many cells, some of which are numbers."""
+    rows, texts = list[Record](), dict(lines)
+    try:
+        for row in standard_records(lines, separator):
+            rows += [] if is_blank(row[1]) else [row]
+    except ValueError as error:
+        if "end of data" not in str(error) or len(rows) < 4:  # the sample may end inside a cell
+            return None
+    if len(rows) < 2 or len({len(cells) for _, cells in rows}) > 1 or len(rows[0][1]) < 2:
+        return None
+    for number, cells in rows:
+        # Among word vectors a quote is a word, and what it seems to enclose are whole rows.
+        inner = texts[number + 1].split(separator) if "\n" in "".join(cells) else []
+        if len(inner) == len(cells) and all(map(numbers.looks_numeric, inner[1:])):
+            return None
+    columns = zip(*(cells for _, cells in rows[-_JUDGED_LINES:]), strict=True)
+    return rows if any(map(numbers.is_numeric_column, columns)) else None
+
+
+def _first_row(rows: Sequence[Record], below_header: int | None, start: int, numeric: Sequence[int], width: int) -> int:
+    """Rows with many gaps do not look like data, and yet are. One lone row of words under a header gives its units."""
+    whole = [
+        index
+        for index in range(below_header or 0, start)
+        if len(rows[index][1]) == width and not is_comment(rows[index][1], numeric, width)
+    ]
+    valued = [index for index in whole if any(numbers.looks_numeric(rows[index][1][place]) for place in numeric)]
+    return min([start, *(whole if below_header is not None and len(whole) > 1 else valued)])
+
+
+def is_comment(cells: Sequence[str], numeric: Sequence[int], width: int) -> bool:
+    """A row whose name merely starts with a # is none."""
+    if not cells[0].startswith(("# ", "```") if len(cells) == width else ("#", "```")):
+        return False
+    return len(cells) != width or 0 in numeric or not any(numbers.looks_numeric(cells[place]) for place in numeric)
 
 
 def _joined(lines: Sequence[str]) -> list[str]:

@@ -122,3 +122,20 @@ def records(lines: Iterable[tuple[int, str]], separator: str, width: int) -> Ite
             rest = chain(taken, [] if following is None else [following], rest)
             cells, following = plain, next(rest, None)
         yield number, cells
+
+
+def standard_records(lines: Iterable[tuple[int, str]], separator: str) -> Iterator[tuple[int, list[str]]]:
+    """``records`` for a file that quotes as RFC 4180 says, with no guesses."""
+    taken: list[int] = []
+
+    def texts() -> Iterator[str]:
+        for number, line in lines:
+            taken.append(number)
+            yield line + "\n"
+
+    try:
+        for cells in csv.reader(texts(), delimiter=separator, skipinitialspace=True, strict=True):
+            yield taken[0], cells
+            taken.clear()
+    except csv.Error as error:
+        raise ValueError(f"the quotes from line {taken[0]} on are not in order ({error}); mend them") from error

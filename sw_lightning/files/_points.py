@@ -17,6 +17,7 @@ from sw_lightning.files._anndata import is_anndata, matrix_of, opened_cells
 from sw_lightning.files._annotations import read_annotations
 from sw_lightning.files._arrays import choose_points, read_arrays, to_points
 from sw_lightning.files._columns import ColumnChoice, assign_roles, folded, listed, place_of, places_of, shortened
+from sw_lightning.files._doubts import refuse_a_total, warn_of_codes
 from sw_lightning.files._frames import FrameTable, is_frame
 from sw_lightning.files._labels import plain_labels, tidy_labels
 from sw_lightning.files._tables import Table, is_table, open_table
@@ -119,7 +120,9 @@ def _read_table(
 ) -> Rows:
     features, label, left_out = assign_roles(table, choice, labelled, lenient)
     parts, labels = [], list[str]()
-    for chunk in table.chunks():
+    if dtype is np.float32 and not labelled and (whole := table.all_values(features)) is not None:
+        parts.append(to_points(np.ascontiguousarray(whole, dtype)).numpy())
+    for chunk in [] if parts else table.chunks():
         parts.append(to_points(table.values(chunk, features), dtype).numpy())
         labels += table.texts(chunk.columns[label]) if labelled and label is not None else []
     others = f"; left out: {shortened(list(map(table.title, left_out)))}" if left_out else ""
@@ -133,6 +136,10 @@ def _read_table(
     )
     names = None if by_number else meaningful([table.names[place] for place in features])
     points = torch.from_numpy(np.concatenate(parts))
+    table.say_what_was_left_out()
+    if table.separator is not None:
+        refuse_a_total(points)
+    warn_of_codes(points, list(map(table.title, features)), title)
     return _with_plain_labels(Rows(points, names, np.array(labels, str) if labelled else None))
 
 

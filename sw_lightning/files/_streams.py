@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -13,8 +12,8 @@ from sw_lightning.files._annotations import Cells, annotation_places, read_annot
 from sw_lightning.files._arrays import choose_points, read_arrays
 from sw_lightning.files._columns import ColumnChoice, listed, shortened
 from sw_lightning.files._schema import Schema
-from sw_lightning.files._tables import Table, is_table, open_table
-from sw_lightning.files._writers import check_output, table_suffix, write_array, write_table
+from sw_lightning.files._tables import Chunk, ParquetTable, Table, is_table, open_table
+from sw_lightning.files._writers import check_output, table_suffix, write_array, write_parquet, write_table
 
 _CHUNK_VALUES = 2**21
 _log = logging.getLogger("sw_lightning")
@@ -101,7 +100,10 @@ def map_rows(
         table = open_table(path, choice.encoding, choice.header, limited=False)
         places = schema.places(table, choice)
     _log.info(f"{path}: using the columns {shortened(list(map(table.title, places)))}.")
-    parts = _mapped_table(table, places, function, annotation_places(table, names))
+    mapped = _mapped_table(table, places, function, annotation_places(table, names))
+    if isinstance(table, ParquetTable) and output.suffix.lower() == ".parquet":
+        return write_parquet(output, map(table.rebuilt, mapped))
+    parts = (chunk.columns for chunk in mapped)
     if output.suffix.lower() == ".npy":
         return write_array(output, (np.stack([chunk[place] for place in places], axis=1) for chunk in parts))
     # A file of the same kind keeps its dialect, so that it opens where the input did.
@@ -138,14 +140,15 @@ def _mapped_array(path: Path, array: np.ndarray, function: AnnotatedMap, cells: 
 
 def _mapped_table(
     table: Table, places: Sequence[int], function: AnnotatedMap, aside: dict[str, int]
-) -> Iterator[list[Any]]:
+) -> Iterator[Chunk]:
     chunks = table.chunks()
     while True:
         with naming(table.path):
             if (chunk := next(chunks, None)) is None:
+                table.say_what_was_left_out()
                 return
             values = table.values(chunk, places)
         cells = {name: table.texts(chunk.columns[place]) for name, place in aside.items()}
         for place, column in zip(places, function(values, cells).T, strict=True):
             chunk.columns[place] = np.ascontiguousarray(column)
-        yield chunk.columns
+        yield chunk

@@ -1,5 +1,8 @@
 """Tables, as text or Parquet, read in chunks of named columns."""
 
+import csv
+import json
+import logging
 from collections.abc import Iterator, Sequence
 from itertools import dropwhile, islice
 from pathlib import Path
@@ -10,11 +13,13 @@ import numpy as np
 from sw_lightning._paths import from_extra
 from sw_lightning.files import _numbers as numbers
 from sw_lightning.files._arrays import check_size
-from sw_lightning.files._layout import find_layout, is_blank
-from sw_lightning.files._lines import OPENERS, find_encoding, numbered_lines, records
+from sw_lightning.files._layout import find_layout, is_blank, is_comment
+from sw_lightning.files._lines import OPENERS, find_encoding, numbered_lines, records, standard_records
 
 _TEXT_SUFFIXES, _PARQUET_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".dat", ".vec"), (".parquet", ".pq")
 _CHUNK_CELLS = 2**18
+_LARGE_BYTES = 10**6
+_log = logging.getLogger("sw_lightning")
 SAMPLE_LINES, _SAMPLE_CHARACTERS = 1000, 2**19
 
 
@@ -24,10 +29,12 @@ class Chunk(NamedTuple):
     Attributes:
         lines: Each row's line in a text file, or its number in Parquet, counted from 1.
         columns: The cells, as text or as Arrow arrays.
+        batch: The Arrow batch that those came from.
     """
 
     lines: Sequence[int]
     columns: list[Any]
+    batch: Any = None
 
 
 class Table:
@@ -56,6 +63,13 @@ class Table:
     def chunks(self) -> Iterator[Chunk]:
         """All rows, in order, a bounded number at a time."""
         raise NotImplementedError
+
+    def all_values(self, places: Sequence[int]) -> np.ndarray | None:
+        """``values`` of all rows at once, to float32's precision, if the file is large and plain enough for pandas."""
+        return None
+
+    def say_what_was_left_out(self) -> None:
+        """Log the lines that were no rows, once all rows have been read."""
 
     def texts(self, column: Any) -> Sequence[str]:
         """A chunk's column as text."""
@@ -101,7 +115,7 @@ def open_table(path: Path, encoding: str | None = None, header: bool | None = No
         limited: Refuse a table that is too large to hold in memory.
     """
     if path.suffix.lower() in _PARQUET_SUFFIXES:
-        return _ParquetTable(path, limited)
+        return ParquetTable(path, limited)
     return _TextTable(path, encoding, header, limited)
 
 
@@ -123,19 +137,58 @@ class _TextTable(Table):
         self.decimal_commas = numbers.has_decimal_commas(cells, layout.separator)
 
     def _rows(self) -> Iterator[tuple[int, list[str]]]:
-        separator, width, _, _, first_line = self._layout
-        lines = dropwhile(lambda line: line[0] < first_line, numbered_lines(self.path, self._encoding))
-        for number, cells in records(lines, separator, width):
-            if is_blank(cells):
+        layout, width = self._layout, self._layout.width
+        lines = dropwhile(lambda line: line[0] < layout.first_line, numbered_lines(self.path, self._encoding))
+        read = (
+            standard_records(lines, layout.separator)
+            if layout.has_standard_quotes
+            else records(lines, layout.separator, width)
+        )
+        self._skipped, follows_gap = list[int](), False
+        for number, cells in read:
+            if is_blank(cells) or is_comment(cells, layout.numeric, width):
+                self._skipped.append(number)
+                follows_gap = True
                 continue
-            if len(cells) != width or cells[0].startswith(("# ", "```")):
-                if cells[0].startswith(("#", "```")):
-                    continue
-                if len(cells) < width or not is_blank(cells[width:]):
-                    raise ValueError(
-                        f"line {number} has {len(cells)} cells, and the other rows {width}; mend or remove it"
-                    )
+            if len(cells) < width or not is_blank(cells[width:]):
+                raise ValueError(f"line {number} has {len(cells)} cells, and the other rows {width}; mend or remove it")
+            if follows_gap and self.names[0] and cells[0].strip() == self.names[0]:
+                raise ValueError(f"line {number} is the header of a second table; save each table in a file of its own")
+            follows_gap = False
             yield number, cells[:width]
+
+    def all_values(self, places: Sequence[int]) -> np.ndarray | None:
+        layout = self._layout
+        if self.path.stat().st_size < _LARGE_BYTES or self.path.suffix.lower() in OPENERS or self.decimal_commas:
+            return None
+        import pandas as pd
+
+        try:
+            frame = pd.read_csv(
+                self.path,
+                sep=layout.separator,
+                encoding=self._encoding,
+                header=None,
+                skiprows=layout.first_line - 1,
+                dtype=dict.fromkeys(range(layout.width), str) | dict.fromkeys(places, float),
+                na_filter=False,
+                skip_blank_lines=False,
+                quoting=csv.QUOTE_MINIMAL if layout.has_standard_quotes else csv.QUOTE_NONE,
+            )
+        except ValueError:  # reading row by row will find the cause, or cope with it
+            return None
+        self._skipped = []
+        values = frame[list(places)].to_numpy() if frame.shape[1] == layout.width else None
+        return values if values is not None and np.isfinite(values).all() else None
+
+    def say_what_was_left_out(self) -> None:
+        above = [number for number in range(1, self._layout.first_line) if number != self._layout.header_line]
+        if lines := [*above, *self._skipped]:
+            shown = ", ".join(map(str, lines)) if len(lines) <= 6 else f"from {lines[0]} to {lines[-1]}"
+            _log.log(
+                logging.WARNING if len(above) > 3 else logging.INFO,
+                f"{self.path}: left out {len(lines):,} empty, comment or title line(s): {shown}.",
+            )
 
     def chunks(self) -> Iterator[Chunk]:
         rows = self._rows()
@@ -143,7 +196,7 @@ class _TextTable(Table):
             yield Chunk([number for number, _ in part], list(zip(*(cells for _, cells in part), strict=True)))
 
 
-class _ParquetTable(Table):
+class ParquetTable(Table):
     """A column of equally long lists of numbers, as embeddings are saved, counts as that many columns."""
 
     def __init__(self, path: Path, limited: bool) -> None:
@@ -169,25 +222,55 @@ class _ParquetTable(Table):
         self.row_names = [place for place, name in enumerate(self.names) if name in index]
 
     def _list_length(self, column: Any) -> int | None:
-        inner = getattr(column.type, "value_type", None)
-        is_list = inner is not None and not self._arrow.types.is_dictionary(column.type)
-        return (len(column[0]) or None) if is_list and self._arrow.types.is_floating(inner) else None
+        types, inner = self._arrow.types, getattr(column.type, "value_type", None)
+        if (
+            inner is None
+            or types.is_dictionary(column.type)
+            or not (types.is_floating(inner) or types.is_integer(inner))
+        ):
+            return None
+        lengths = set(column.value_lengths().to_pylist())
+        return (lengths.pop() or None) if len(lengths) == 1 else None
 
     def _spread(self, batch: Any) -> list[Any]:
         columns = []
-        for name, column, length in zip(batch.schema.names, batch.columns, self._lengths, strict=True):
+        for column, length in zip(batch.columns, self._lengths, strict=True):
             if length is None:
                 columns.append(column)
                 continue
-            if column.null_count or (column.value_lengths().to_numpy() != length).any():
-                raise ValueError(f"the lists in column {name} differ in length; all need {length} numbers")
-            columns += map(self._arrow.array, column.flatten().to_numpy(zero_copy_only=False).reshape(-1, length).T)
+            # A list of another length is a gap, which matters only if the column is a feature.
+            whole = column.value_lengths().fill_null(0).to_numpy() == length
+            found = column.filter(whole).flatten().to_numpy(zero_copy_only=False).reshape(-1, length)
+            values = np.zeros((len(column), length), found.dtype)
+            values[whole] = found
+            columns += [self._arrow.array(part, mask=~whole) for part in values.T]
         return columns
 
     def chunks(self) -> Iterator[Chunk]:
         first = 1
         for batch in self._file.iter_batches(max(1, 16 * _CHUNK_CELLS // len(self.names))):
-            yield Chunk(range(first, first := first + len(batch)), self._spread(batch))
+            yield Chunk(range(first, first := first + len(batch)), self._spread(batch), batch)
+
+    def rebuilt(self, chunk: Chunk) -> Any:
+        """The chunk's batch, changed only where its columns have been replaced by NumPy arrays."""
+        arrow, columns, names, start = self._arrow, chunk.batch.columns, chunk.batch.schema.names, 0
+        metadata, changed = dict(self._file.schema_arrow.metadata or {}), dict[str, str]()
+        for place, length in enumerate(self._lengths):
+            own, start = chunk.columns[start : start + (length or 1)], start + (length or 1)
+            if not any(isinstance(one, np.ndarray) for one in own):
+                continue
+            given = columns[place].type if length is None else columns[place].type.value_type
+            kind = np.dtype(np.float32 if given == arrow.float32() else np.float64)
+            values = np.stack([np.asarray(one, kind) for one in own], 1).ravel()
+            if length is None:
+                columns[place], changed[names[place]] = arrow.array(values), kind.name
+            else:
+                columns[place] = arrow.ListArray.from_arrays(np.arange(0, len(values) + 1, length, np.int32), values)
+        if (described := self._file.schema_arrow.pandas_metadata) is not None:
+            for column in (one for one in described["columns"] if one["field_name"] in changed):
+                column["pandas_type"] = column["numpy_type"] = changed[column["field_name"]]
+            metadata[b"pandas"] = json.dumps(described).encode()
+        return arrow.record_batch(columns, names=names, metadata=metadata)
 
     def texts(self, column: Any) -> Sequence[str]:
         return ["" if value is None else str(value) for value in column.to_pylist()]

@@ -2,7 +2,7 @@
 
 import csv
 import io
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -64,9 +64,13 @@ def write_table(
     decimal_commas: bool = False,
 ) -> int:
     """A chunk is a list of columns: NumPy arrays of numbers, Arrow arrays, or text."""
+    if path.suffix.lower() == ".parquet":
+        arrow, titles = (
+            from_extra("pyarrow", "parquet", "a Parquet file"),
+            [name or str(place + 1) for place, name in enumerate(names)],
+        )
+        return write_parquet(path, (arrow.record_batch(list(map(arrow.array, one)), names=titles) for one in chunks))
     with replacing(path) as partial:
-        if path.suffix.lower() == ".parquet":
-            return _write_parquet(partial, [name or str(place + 1) for place, name in enumerate(names)], chunks)
         escape, rows = (str if raw_text else as_text), 0
         with io.TextIOWrapper(OPENERS.get(path.suffix.lower(), open)(partial, "wb"), "utf-8", newline="") as file:
             writer = csv.writer(file, delimiter=separator or _SEPARATORS[table_suffix(path)], lineterminator="\n")
@@ -97,11 +101,9 @@ def _text_cells(column: Any) -> Iterable[str]:
     )
 
 
-def _write_parquet(path: Path, names: Sequence[str], chunks: Iterable[list[Any]]) -> int:
-    arrow, parquet = (from_extra(name, "parquet", "a Parquet file") for name in ("pyarrow", "pyarrow.parquet"))
-    batches, rows = (arrow.record_batch(list(map(arrow.array, columns)), names=list(names)) for columns in chunks), 0
-    first = next(batches)
-    with parquet.ParquetWriter(path, first.schema) as writer:
+def write_parquet(path: Path, batches: Iterator[Any]) -> int:
+    parquet, first, rows = from_extra("pyarrow.parquet", "parquet", "a Parquet file"), next(batches), 0
+    with replacing(path) as partial, parquet.ParquetWriter(partial, first.schema) as writer:
         for batch in chain([first], batches):
             writer.write_batch(batch)
             rows += len(batch)
