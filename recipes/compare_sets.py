@@ -1,5 +1,6 @@
 """Are two unlabelled sets the same? If not, by how much and where do they differ? The demo is the digits' 3s and 8s."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -12,7 +13,7 @@ from sw_lightning._runs._messages import is_first_rank
 from sw_lightning._runs._options import Options
 from sw_lightning.datamodules import open_labelled
 from sw_lightning.encoders import encode_pictures, read_pictures
-from sw_lightning.files import read_matched
+from sw_lightning.files import other_columns, read_matched, shortened
 from sw_lightning.metrics import Comparison, compare
 from sw_lightning.recipes._console import console
 from sw_lightning.recipes._options import (
@@ -56,6 +57,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     found = compare(
         sets.rows[0],
         sets.rows[1],
+        categories=[other_columns(one, sets.columns, column_choice(options)) for one in names]
+        if sets.columns
+        else None,
         permutations=options.permutations,
         num_slices=options.num_slices,
         raw_units=raw,
@@ -81,6 +85,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     }
     results |= {
         "differing_columns": [one.name for one in found.columns if one.p_value < _LEVEL],
+        "not_compared": list(found.not_compared),
         "ends": [found.x_ends.tolist(), found.y_ends.tolist()],
     }
     run.finish(" and ".join(names), results, _report(found, sets.pictures is not None))
@@ -132,10 +137,14 @@ def _report(found: Comparison, are_pictures: bool) -> str:
         f"Equal sets of these sizes would give {found.floor:.4g}, so the excess is {found.excess:.3g}.",
         f"A classifier's accuracy: {found.classifier or 'not measurable with under 30 rows'}.",
     ]
+    if found.not_compared:
+        lines[0] += f" Not compared: {shortened(found.not_compared)}."
     if are_pictures:
         return "\n".join([*lines, "ends.png shows the pictures at the ends of the most telling slice."])
     named = [
-        f"{one.name} (mean {one.shift:+.2f} sd, spread {one.spread:.2f} times)"
+        f"{one.name} (its classes' shares)"
+        if math.isnan(one.shift)
+        else f"{one.name} (mean {one.shift:+.2f} sd, spread {one.spread:.2f} times)"
         for one in found.columns
         if one.p_value < _LEVEL
     ]
@@ -157,7 +166,7 @@ def _ends(pictures: Sequence[Tensor | Sequence[Path]], found: Comparison, names:
 
 
 def _histograms(sets: _Sets, found: Comparison, names: Sequence[str]) -> "Figure":
-    shown = found.columns[:_SHOWN_COLUMNS]
+    shown = [one for one in found.columns if not math.isnan(one.shift)][:_SHOWN_COLUMNS]
     figure = new_figure(3.2 * min(3, len(shown)), 2.8 * -(-len(shown) // 3))
     for index, one in enumerate(shown):
         place = sets.columns.index(one.name) if sets.columns else int(one.name) - 1

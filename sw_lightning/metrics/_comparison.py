@@ -1,5 +1,6 @@
 """Are two unlabelled sets the same? If not, by how much do they differ, and where?"""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -13,8 +14,9 @@ from sw_lightning._checks import check_count
 from sw_lightning._gaussians import column_units
 from sw_lightning._numerics import host_double, principal_scores, unit
 from sw_lightning._random import derived_generator, derived_seed, sample_rows
-from sw_lightning.files import Points, read_matched
+from sw_lightning.files import Cells, Points, other_columns, read_matched, warn_of_codes
 from sw_lightning.loss import sliced_wasserstein
+from sw_lightning.metrics._categories import chi_squares, shared_categories
 from sw_lightning.metrics._classifier import Accuracy, c2st
 from sw_lightning.metrics._permutations import divisions, p_values, slice_statistics
 
@@ -30,8 +32,8 @@ class ColumnDifference(NamedTuple):
         name: Its name, or its number counted from 1.
         score: Its test statistic, as a multiple of the mean over all divisions of the pooled rows.
         p_value: The chance that any column would score as high, were the sets the same.
-        shift: The second set's mean less the first's, in pooled standard deviations.
-        spread: The second set's standard deviation over the first's.
+        shift: The second set's mean less the first's, in pooled standard deviations. NaN for a category.
+        spread: The second set's standard deviation over the first's. NaN for a category.
     """
 
     name: str
@@ -55,6 +57,7 @@ class Comparison:
         x_ends: The rows of ``x`` that lie furthest towards its own end of that slice.
         y_ends: The same for ``y``.
         rescaled: Whether columns were rescaled, so that ``sw2`` and ``floor`` are not in the data's own units.
+        not_compared: The tables' columns that had no part in it: ids, free text, and words that only one table has.
     """
 
     sw2: float
@@ -66,6 +69,7 @@ class Comparison:
     y_ends: Tensor = field(repr=False)
     rescaled: bool = field(repr=False)
     _clouds: tuple[Tensor, Tensor, int] = field(repr=False)
+    not_compared: Sequence[str] = ()
 
     @property
     def excess(self) -> float:
@@ -92,12 +96,13 @@ def compare(
     raw_units: bool = False,
     seed: int = 0,
     names: Sequence[str] | None = None,
+    categories: Sequence[Cells] | None = None,
 ) -> Comparison:
     """Test whether two sets of rows come from one law, and measure how far apart they are.
 
-    The test looks along random slices, principal axes, the distance from the centre, and every column. Each of those
-    families gives its largest and its mean statistic, and the least of their p-values is calibrated on the same
-    permutations. So the test is exact, for independent rows.
+    The test looks along random slices, principal axes, the distance from the centre, and every column. A table's
+    categories count in the test, and not in the distances. Each family gives its largest and its mean statistic, and
+    the least of their p-values is calibrated on the same permutations. So the test is exact, for independent rows.
 
     Args:
         x: Shape (n, d), images, a DataFrame or a file. At most 50,000 random rows of each set are used.
@@ -108,6 +113,7 @@ def compare(
             that ratio, so that all count. Images are never rescaled.
         seed: Chooses the slices and the divisions.
         names: The columns' names, if the sets do not bring them.
+        categories: For each set, further columns as text, by name. None takes those of two tables.
 
     Raises:
         ValueError: If a set is empty or not finite, or their columns do not match.
@@ -121,6 +127,13 @@ def compare(
         raise ValueError(
             f"permutations={permutations:,} is past the limit of {_MOST_MEMBERSHIPS // len(pooled):,} for these sizes"
         )
+    titles = list(names or sets[0].columns or map(str, range(1, pooled.shape[1] + 1)))
+    if len(titles) != pooled.shape[1]:
+        raise ValueError(f"names has {len(titles)} entries, and the sets have {pooled.shape[1]} columns")
+    if not (names or sets[0].columns):  # a table's reader has warned
+        warn_of_codes(pooled, titles, "compare")
+    others = categories or [other_columns(one, titles) if sets[0].columns else {} for one in (x, y)]
+    classes, not_compared = shared_categories(others, kept)
     units = torch.ones(1) if raw_units or sets[0].points.ndim > 2 else column_units(pooled, ratio=_COLUMN_RATIO).float()
     pooled = (pooled - pooled.mean(0)) / units
     members = divisions(n, len(pooled) - n, permutations + 1, np.random.default_rng(derived_seed(seed, "divisions")))
@@ -134,6 +147,8 @@ def compare(
     directions = torch.cat([slices[:_TESTED_SLICES], axes])
     families = [*(directions @ pooled.T).split([len(directions) - len(axes), len(axes)]), radii, pooled.T]
     scores = [_standardised(slice_statistics(family.contiguous(), members)) for family in families]
+    if classes:
+        scores.append(_standardised(np.stack([chi_squares(own, members) for own in classes.values()])))
     chances = p_values(np.array([summary for one in scores for summary in (one.max(0), one.mean(0))]))
     # Each summary gives some division the least p-value that there is. The other summaries break that tie.
     least = chances.min(0) + chances.mean(0) / (2 * len(members.T))
@@ -144,7 +159,7 @@ def compare(
     ends = [
         rows[side.argsort(descending=True)[:_ENDS]] for rows, side in zip(kept, (along[:n], -along[n:]), strict=True)
     ]
-    columns = _column_differences(pooled, n, scores[-1], names or sets[0].columns)
+    columns = _column_differences(pooled, n, np.concatenate(scores[3:]), [*titles, *classes])
     rescaled, clouds = bool((units != 1).any()), (pooled[:n], pooled[n:], seed)
     return Comparison(
         sw2,
@@ -156,6 +171,7 @@ def compare(
         ends[1],
         rescaled,
         clouds,
+        not_compared,
     )
 
 
@@ -175,17 +191,14 @@ def _standardised(statistics: np.ndarray) -> np.ndarray:
     return statistics / np.maximum(statistics.mean(1, keepdims=True), 1e-30)
 
 
-def _column_differences(
-    pooled: Tensor, n: int, scores: np.ndarray, names: Sequence[str] | None
-) -> list[ColumnDifference]:
-    if names is not None and len(names) != len(scores):
-        raise ValueError(f"names has {len(names)} entries, and the sets have {len(scores)} columns")
+def _column_differences(pooled: Tensor, n: int, scores: np.ndarray, names: Sequence[str]) -> list[ColumnDifference]:
     shifts = ((pooled[n:].mean(0) - pooled[:n].mean(0)) / pooled.std(0, correction=0).clamp_min(1e-30)).tolist()
     spreads = (pooled[n:].std(0, correction=0) / pooled[:n].std(0, correction=0)).nan_to_num(1, torch.inf).tolist()
+    shifts, spreads = (own + [math.nan] * (len(names) - len(own)) for own in (shifts, spreads))
     largest = scores.max(0)
     return [
         ColumnDifference(
-            names[place] if names else str(place + 1),
+            names[place],
             float(scores[place, 0]),
             float((largest >= scores[place, 0]).mean()),
             shifts[place],
