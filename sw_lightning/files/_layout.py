@@ -46,7 +46,7 @@ def find_layout(lines: Sequence[tuple[int, str]], header: bool | None) -> Layout
     filled = [line for line in filled if not line.startswith("# ")] or filled
     filled = _joined(filled)
     lower = filled[len(filled) // 2 :][:_JUDGED_LINES]
-    standard = {one: found for one in _SEPARATORS[:-1] if (found := _regular_rows(lines, one))}
+    standard = {one: regular for one in _SEPARATORS[:-1] if (regular := _regular_rows(lines, one))}
     if is_standard := len(standard) == 1:
         ((separator, rows),) = standard.items()
         width = len(rows[0][1])

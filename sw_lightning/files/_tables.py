@@ -265,7 +265,9 @@ class ParquetTable(Table):
             if length is None:
                 columns[place], changed[names[place]] = arrow.array(values), kind.name
             else:
-                columns[place] = arrow.ListArray.from_arrays(np.arange(0, len(values) + 1, length, np.int32), values)
+                columns[place] = arrow.ListArray.from_arrays(
+                    np.arange(0, len(values) + 1, length, dtype=np.int32), values
+                )
         if (described := self._file.schema_arrow.pandas_metadata) is not None:
             for column in (one for one in described["columns"] if one["field_name"] in changed):
                 column["pandas_type"] = column["numpy_type"] = changed[column["field_name"]]

@@ -24,7 +24,7 @@ class FramedRows:
             return None
         if self._framed is None:
             self._framed = self._all_rows()
-        return self._framed.each(*(lambda rows, own=own: rows.index_select(0, own) for own in places))  # type: ignore[misc]
+        return self._framed.each(*(lambda rows, own=own: rows.index_select(0, own) for own in places))
 
     def _all_rows(self) -> Batch:
         rows: Batch = self._loader.rows
