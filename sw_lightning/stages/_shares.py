@@ -14,7 +14,9 @@ from sw_lightning.stages._linear import LEAST_STRETCHED_ROWS, GaussianStage
 from sw_lightning.stages._subspace import Subspace
 
 _COMPONENTS, _MOST_ROWS, _ALIGNED_ROWS, _MOST_CLUSTERS, _CLUSTER_ROWS = 30, 1500, 300, 24, 40
-_SHIFTS, _MAPS, _GUESSES, _GUESSES_TRIED = 12, 3, 6, 4
+_SHIFTS, _MAPS, _GUESSES, _GUESSES_TRIED = 12, 10, 6, 4
+# The alignment has settled when a round moves rows by less than this share of their spread.
+_SETTLED = 0.01
 # Inside a group, a cluster's shares are taken to differ only past this ratio, and this many standard errors.
 _SURE_RATIO, _SURE_ERRORS = 1.6, 3.0
 _COVERED_RATIO, _AS_GOOD, _WHOLE_OVERLAP = 0.03, 0.08, 0.92
@@ -61,7 +63,9 @@ class SharesStage(Stage):
                 source=rows.source
             )
             self.alignment.refit(weighted, stretch=weighted.effective_rows() >= LEAST_STRETCHED_ROWS)
-            moved = self.alignment(rows.source)
+            earlier, moved = moved, self.alignment(rows.source)
+            if (moved - earlier).norm() < _SETTLED * (moved - moved.mean(0)).norm():
+                break
         fit = _clustered(rows._replace(source=moved))
         # A strong stretch is beyond any shift. It is believed only if all of both clouds then match.
         (whole := GaussianStage()).refit(rows)

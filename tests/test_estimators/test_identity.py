@@ -261,3 +261,15 @@ def test_the_measures_on_known_cases():
         x + torch.tensor([2.0, 0]), kinds, y, kinds
     ) == pytest.approx(0.84, abs=0.04)
     assert batch_share(torch.randn(600, 9) + 2 * kinds[:, None], kinds) == pytest.approx(0.5, abs=0.03)
+
+
+@pytest.mark.parametrize(("gain", "share"), [(1.3, 0.75), (1.6, 0.8), (1.0, 0.5)])
+def test_a_stretch_that_no_shift_aligns_is_undone(gain, share):
+    rng = np.random.default_rng(0)
+    first, second = (
+        rng.normal(size=(1300, 3)) + np.where(rng.random((1300, 1)) < own, [7, 0, 3], [0, 4, 0])
+        for own in (0.25, share)
+    )
+    rows = np.concatenate([first, gain * second + [1, 2, -3]])
+    moved = Harmonizer(reference="a", held_out=0).fit_transform(rows, batch=["a"] * 1300 + ["b"] * 1300)
+    assert np.abs(moved[1300:] - second).mean() < 0.2
