@@ -285,7 +285,8 @@ def test_a_model_that_is_its_start_ties_with_the_gaussian_map():
     rng = np.random.default_rng(0)
     np.save("a.npy", rng.normal(size=(1500, 80)))
     np.save("b.npy", rng.normal(1, 2, size=(1500, 80)))
-    summary = recipe("translate", "--source", "a.npy", "--target", "b.npy", "--steps", 1, "--hidden", 16)
+    flags = ("--preset", "standard", "--steps", 1, "--hidden", 16)
+    summary = recipe("translate", "--source", "a.npy", "--target", "b.npy", *flags)
     baseline = summary["baselines"]["gaussian_map"]
     assert summary["kept_step"] == 0 and baseline == {name: summary[name] for name in baseline}
 
