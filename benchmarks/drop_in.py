@@ -181,7 +181,7 @@ def stopped(key: str, seed: int) -> tuple[float, int]:
     with tempfile.TemporaryDirectory() as folder:
         saver = ModelCheckpoint(folder, monitor=key)
         monitor = DistanceMonitor(target=watched, samples=lambda: project.sample(500))
-        fit(project, None, 1500, [monitor, EarlyStopping(key, patience=5), saver], enable_checkpointing=True)
+        fit(project, None, 1500, [monitor, EarlyStopping(key, patience=10), saver], enable_checkpointing=True)
         project.load_state_dict((saved := torch.load(saver.best_model_path, weights_only=True))["state_dict"])
     return 100 * (c2st(project.sample(1500).detach(), real) or [math.nan])[0], saved["global_step"]
 
