@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from sw_lightning.trained import load
     from sw_lightning.transport import GaussianMap
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Clouds",
