@@ -11,6 +11,7 @@ from torch import Tensor
 
 from sw_lightning import _distributed as group
 from sw_lightning._checks import check_count, check_share
+from sw_lightning._gaps import Profile, filled, profile_of
 from sw_lightning._loaders import Repeated
 from sw_lightning._random import derived_generator
 from sw_lightning.datamodules._stream import RandomBatches
@@ -19,14 +20,18 @@ from sw_lightning.files import (
     ColumnChoice,
     Points,
     Schema,
+    Use,
     as_classes,
+    completion_of,
     described,
     encoded,
     kept_kinds,
     listed,
+    other_columns,
     read_annotations,
-    read_matched,
+    read_sheets,
     required_annotations,
+    surveyed,
 )
 
 _LEAST_ROWS = 4
@@ -61,6 +66,8 @@ class CloudsDataModule(LightningDataModule):
         columns: After ``setup``, the features' names, or None if they have none.
         held_out_rows: For "source" and "target", which rows of the file were held out, counted from 0.
         annotations: For each of those, the kept columns and the labels as text, with the training rows first.
+        gaps: For each of those whose table has gaps, where they are. In ``source`` and ``target`` they are filled.
+        other_classes: For a generator's table, the classes of its other columns, as ``Schema.completion`` draws them.
     """
 
     name: str
@@ -97,13 +104,16 @@ class CloudsDataModule(LightningDataModule):
         self.keep, self.annotations = listed(keep), dict[str, Cells]()
         self._label = listed(choice.label if choice else None)
         self._kept: dict[str, list[str] | None] = {}
-        self._key: str | None = None
+        self._schema: Schema | None = None
+        self.gaps: dict[str, Split] = {}
+        self.other_classes: Split | None = None
         self.name = described(source, target)
 
     @property
     def schema(self) -> Schema:
         """The features, as a ``Schema``."""
-        return Schema(self._splits()[-1].train.shape[1], self.columns, self._kept, key=self._key)
+        dim = self._splits()[-1].train.shape[1]
+        return replace(self._schema or Schema(dim), columns=self.columns, kept=self._kept)
 
     def setup(self, stage: str | None = None) -> None:
         if not hasattr(self, "target"):
@@ -162,13 +172,37 @@ class CloudsDataModule(LightningDataModule):
             name: read_annotations(one, self._label, choice) | required_annotations(one, {"--keep": self.keep}, choice)
             for name, one in given.items()
         }
-        clouds = read_matched(list(given.values()), choice)
-        self.columns, self._key = clouds[0].columns, clouds[0].key
-        splits = {
-            name: self._split(rows.points.flatten(1), name, cells[name])
-            for name, rows in zip(given, clouds, strict=True)
-        }
+        use: Use = "features" if "source" in given else "all columns"
+        sheets = dict(zip(given, read_sheets(list(given.values()), choice, use), strict=True))
+        first, choice = next(iter(sheets.values())), choice or ColumnChoice()
+        others = other_columns(first, choice, whole=use == "all columns")
+        schema = surveyed(sheets.get("source"), sheets["target"], others, choice)
+        splits = {name: self._split(one.rows.points.flatten(1), name, cells[name]) for name, one in sheets.items()}
+        profiles = self._fill_gaps(splits)
+        self.columns, self._schema = schema.columns, replace(schema, profiles=profiles)
+        if "source" not in sheets and first.table is not None and choice.infers_kinds:
+            training = torch.ones(len(first.rows.points), dtype=torch.bool).index_fill(
+                0, self.held_out_rows["target"], False
+            )
+            completion, classes = completion_of(first, others, training, splits["target"].train)
+            self.other_classes = Split(classes[training], classes[~training])
+            self._schema = replace(self._schema, completion=completion)
         return splits.get("source"), splits["target"]
+
+    def _fill_gaps(self, splits: dict[str, Split]) -> list[Profile]:
+        """Returns the source's profile. Gaps are drawn, since one typical value would put a spike into the law."""
+        gaps = {name: Split(*(rows.isnan() for rows in split)) for name, split in splits.items()}
+        self.gaps = {name: own for name, own in gaps.items() if own.train.any() or own.held_out.any()}
+        pooled = profile_of(torch.cat([split.train for split in splits.values()])) if self.gaps else None
+        profiles = {
+            name: profile_of(split.train, pooled)
+            for name, split in splits.items()
+            if name in self.gaps or name == "source"
+        }
+        for name in self.gaps:
+            generator = derived_generator("gaps", name)
+            splits[name] = Split(*(filled(rows, profiles[name], generator) for rows in splits[name]))
+        return [profiles["source"]] if "source" in profiles else []
 
     def _split(self, points: Tensor, name: str, cells: Cells) -> Split:
         if len(points) < _LEAST_ROWS:

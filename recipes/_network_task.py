@@ -24,7 +24,8 @@ from sw_lightning.trained import SavedRun
 def add_network_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--data", type=str | None, help="a folder with latents.npy, gender.npy and age.npy")
     parser.add_argument("--download", action="store_true", help="fetch the FFHQ latents, to --data if it is given")
-    parser.add_argument("--mirror", type=str | None, help="a URL to fetch them from, in place of Google Drive")
+    # Released command lines could shorten it to --mi, which --missing would now make ambiguous.
+    parser.add_argument("--mirror", "--mi", type=str | None, help="a URL to fetch them from, in place of Google Drive")
     parser.add_argument("--held-out", type=float, default=1 / 7, help="the share of the rows kept for evaluation")
     parser.add_argument(
         "--preset",

@@ -8,7 +8,7 @@ from sw_lightning._runs._options import OPTIMIZERS, Options
 from sw_lightning.files import ColumnChoice
 from sw_lightning.slicers import slicer_names
 
-COLUMN_FLAGS = ("columns", "ignore", "label", "encoding", "header")
+COLUMN_FLAGS = ("columns", "ignore", "label", "encoding", "header", "use_lines", "missing", "kinds")
 
 
 def base_parser(name: str, description: str | None, accelerator: bool = True) -> ArgumentParser:
@@ -32,6 +32,19 @@ def add_column_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--label", help="the column of labels")
     parser.add_argument("--encoding", help="a text table's, such as cp1252; by default it is recognised")
     parser.add_argument("--header", type=bool | None, help="whether a first row of numbers names the columns")
+    parser.add_argument("--use-lines", nargs="+", help="the lines of a text table to read, as 1-101 or may.csv=103-")
+
+
+def add_missing_flag(parser: ArgumentParser) -> None:
+    parser.add_argument("--missing", nargs="+", help="values that stand for a gap, as -9999, or chol=0 for one column")
+
+
+def add_kinds_flags(parser: ArgumentParser) -> None:
+    add_missing_flag(parser)
+    kinds = "real, non-negative, count, integer, boolean, category, time, text or id"
+    parser.add_argument(
+        "--kinds", nargs="+", help=f"columns' kinds in place of the inferred ones, as zip=category: {kinds}"
+    )
 
 
 def add_keep_flag(parser: ArgumentParser) -> None:
@@ -39,7 +52,7 @@ def add_keep_flag(parser: ArgumentParser) -> None:
 
 
 def column_choice(options: Options) -> ColumnChoice:
-    return ColumnChoice(**{name: options[name] for name in COLUMN_FLAGS})
+    return ColumnChoice(**{name: options.get(name) for name in COLUMN_FLAGS})
 
 
 def add_encoder_flags(parser: ArgumentParser, default: str | None) -> None:

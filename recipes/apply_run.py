@@ -7,7 +7,7 @@ from jsonargparse import ArgumentParser
 from sw_lightning._runs._messages import say
 from sw_lightning._runs._options import chosen_device
 from sw_lightning.recipes._console import console
-from sw_lightning.recipes._options import add_accelerator_flag, add_column_flags, column_choice
+from sw_lightning.recipes._options import add_accelerator_flag, add_column_flags, add_missing_flag, column_choice
 from sw_lightning.trained import apply
 
 
@@ -28,6 +28,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--overwrite", action="store_true", help="replace --output")
     parser.add_argument("--seed", type=int, default=0, help="chooses a generator's samples")
     add_column_flags(parser)
+    add_missing_flag(parser)
     add_accelerator_flag(parser)
     options = parser.parse_args(arguments)
     settings = {name: options[name] for name in ("count", "strength", "raw_text", "overwrite", "seed")}

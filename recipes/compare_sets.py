@@ -13,13 +13,14 @@ from sw_lightning._runs._messages import is_first_rank
 from sw_lightning._runs._options import Options
 from sw_lightning.datamodules import open_labelled
 from sw_lightning.encoders import encode_pictures, read_pictures
-from sw_lightning.files import other_columns, read_matched, shortened
-from sw_lightning.metrics import Comparison, compare
+from sw_lightning.files import Rows, Sheet, read_sheets, shortened
+from sw_lightning.metrics import Comparison, compare_sheets
 from sw_lightning.recipes._console import console
 from sw_lightning.recipes._options import (
     add_column_flags,
     add_encoder_flags,
     add_image_size_flag,
+    add_kinds_flags,
     base_parser,
     column_choice,
 )
@@ -36,6 +37,7 @@ class _Sets(NamedTuple):
     rows: list[Tensor]
     columns: list[str] | None = None
     pictures: Sequence[Tensor | Sequence[Path]] | None = None
+    sheets: Sequence[Sheet] = ()
 
 
 @console()
@@ -48,24 +50,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
     add_encoder_flags(parser, None)
     add_image_size_flag(parser)
     add_column_flags(parser)
+    add_kinds_flags(parser)
     run = Run(parser, arguments, ["columns.csv", "columns.png", "ends.png"])
     options, names = run.options, run.options.sets or ["the digit 3", "the digit 8"]
     if len(names) != 2:
         raise ValueError(f"compare takes two sets, and was given {len(names)}; for more, labelled ones, use distance")
     sets = _read(options)
     raw = options.raw_units or sets.pictures is not None
-    found = compare(
-        sets.rows[0],
-        sets.rows[1],
-        categories=[other_columns(one, sets.columns, column_choice(options)) for one in names]
-        if sets.columns
-        else None,
-        permutations=options.permutations,
-        num_slices=options.num_slices,
-        raw_units=raw,
-        seed=options.seed,
-        names=sets.columns,
-    )
+    sheets = sets.sheets or [Sheet(Rows(rows.float())) for rows in sets.rows]
+    found = compare_sheets(sheets, column_choice(options), options.permutations, options.num_slices, raw, options.seed)
     if not is_first_rank():
         return
     run.record.columns = sets.columns
@@ -85,6 +78,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     }
     results |= {
         "differing_columns": [one.name for one in found.columns if one.p_value < _LEVEL],
+        "gaps": dict(found.gaps),
         "not_compared": list(found.not_compared),
         "ends": [found.x_ends.tolist(), found.y_ends.tolist()],
     }
@@ -101,14 +95,15 @@ def _read(options: Options) -> _Sets:
     elif any(map(is_folder, options.sets)):
         raise ValueError("only one of the sets is a folder of pictures; give two folders, or two files")
     else:
-        read = read_matched(options.sets, column_choice(options))
+        sheets = read_sheets(options.sets, column_choice(options), "all columns")
+        read = [sheet.rows for sheet in sheets]
         if (
             not all(looks_like_images(one.points.shape[1:]) for one in read)
             or read[0].points.shape[1:] != read[1].points.shape[1:]
         ):
             if options.encoder is not None:
                 raise ValueError("--encoder is for pictures, and these sets are rows; leave it out")
-            return _Sets([one.points.flatten(1) for one in read], read[0].columns)
+            return _Sets([one.points.flatten(1) for one in read], read[0].columns, None, sheets)
         if options.encoder is None:
             return _Sets([one.points for one in read], None, _as_pictures([one.points for one in read]))
         pictures = _as_pictures([one.points for one in read])
@@ -144,7 +139,8 @@ def _report(found: Comparison, are_pictures: bool) -> str:
     named = [
         f"{one.name} (its classes' shares)"
         if math.isnan(one.shift)
-        else f"{one.name} (mean {one.shift:+.2f} sd, spread {one.spread:.2f} times)"
+        else f"{one.name} (mean {one.shift:+.2f} sd, spread {one.spread:.2f} times"
+        + (", gaps {:.0%} and {:.0%})".format(*found.gaps[one.name]) if one.name in found.gaps else ")")
         for one in found.columns
         if one.p_value < _LEVEL
     ]
@@ -172,7 +168,7 @@ def _histograms(sets: _Sets, found: Comparison, names: Sequence[str]) -> "Figure
         place = sets.columns.index(one.name) if sets.columns else int(one.name) - 1
         axes, values = (
             figure.add_subplot(-(-len(shown) // 3), min(3, len(shown)), index + 1),
-            [rows[:, place].double().numpy() for rows in sets.rows],
+            [rows[~rows[:, place].isnan(), place].double().numpy() for rows in sets.rows],
         )
         axes.hist(
             values, 30, density=True, histtype="stepfilled", alpha=0.5, label=[literal(name[-30:]) for name in names]

@@ -6,7 +6,13 @@ from sw_lightning._runs._files import DECODER
 from sw_lightning.estimators import Synthesizer
 from sw_lightning.recipes._console import console
 from sw_lightning.recipes._network_task import add_network_flags, add_report_flags, train_network
-from sw_lightning.recipes._options import add_column_flags, add_slicer_flags, add_training_flags, base_parser
+from sw_lightning.recipes._options import (
+    add_column_flags,
+    add_kinds_flags,
+    add_slicer_flags,
+    add_training_flags,
+    base_parser,
+)
 from sw_lightning.recipes._run import Run
 
 
@@ -18,6 +24,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--samples", type=int, default=2000, help="the rows of samples.npy")
     add_network_flags(parser)
     add_column_flags(parser)
+    add_kinds_flags(parser)
     add_slicer_flags(parser, default=None)
     add_training_flags(parser, steps=None)
     add_report_flags(parser)

@@ -10,6 +10,7 @@ from sw_lightning.recipes._network_task import add_network_flags, add_report_fla
 from sw_lightning.recipes._options import (
     add_column_flags,
     add_keep_flag,
+    add_kinds_flags,
     add_slicer_flags,
     add_training_flags,
     base_parser,
@@ -34,6 +35,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     add_keep_flag(parser)
     add_network_flags(parser)
     add_column_flags(parser)
+    add_kinds_flags(parser)
     add_slicer_flags(parser, default=None)
     add_training_flags(parser, steps=None)
     add_report_flags(parser)

@@ -8,7 +8,7 @@ from sw_lightning._runs._messages import say
 from sw_lightning.estimators import Harmonizer
 from sw_lightning.files import ColumnChoice, check_output
 from sw_lightning.recipes._console import console
-from sw_lightning.recipes._options import add_column_flags, add_keep_flag, base_parser
+from sw_lightning.recipes._options import add_column_flags, add_keep_flag, add_kinds_flags, base_parser
 from sw_lightning.recipes._run import Run
 from sw_lightning.trained import apply, check_place
 
@@ -25,6 +25,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--raw-text", action="store_true", help="do not escape text that a spreadsheet would run")
     add_keep_flag(parser)
     add_column_flags(parser)
+    add_kinds_flags(parser)
     run = Run(parser, arguments, Harmonizer.outputs)
     options = run.options
     if options.output is not None:
@@ -42,7 +43,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         harmonizer.save(run.folder, options.overwrite)
         say(f"Added {', '.join(harmonizer.batches_[known:]) or 'no batch'}. The new run is in {run.folder}")
     if options.output is not None:
-        choice = ColumnChoice(encoding=options.encoding, header=options.header)
+        choice = ColumnChoice(encoding=options.encoding, header=options.header, use_lines=options.use_lines)
         count = apply(
             run.folder, options.table, options.output, choice=choice, raw_text=options.raw_text, overwrite=True
         )

@@ -12,7 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from sw_lightning._checks import as_points, check_count, check_share
+from sw_lightning._checks import check_count, check_share
 from sw_lightning._migration import CHECKPOINT_KEY, FORMAT
 from sw_lightning._random import derived_generator
 from sw_lightning._runs._files import CHECKPOINT
@@ -21,18 +21,21 @@ from sw_lightning.estimators._report import POINTS
 from sw_lightning.estimators._stored import StoredEstimator, kind_of
 from sw_lightning.estimators._translator import ColumnsAsGiven
 from sw_lightning.files import (
-    Schema,
     as_cells,
     as_classes,
+    check_named_columns,
     classes_of,
     described,
     encoded,
     is_frame,
     kept_kinds,
     listed,
+    names_in,
+    other_columns,
     read_annotations,
-    read_rows,
+    read_sheet,
     required_annotations,
+    surveyed,
 )
 from sw_lightning.stages import HarmonizingMap
 
@@ -52,7 +55,8 @@ class Harmonizer(ColumnsAsGiven, StoredEstimator):
         label: A column of classes that the fit never sees. The report says how many rows kept theirs.
         key: An AnnData's matrix. None takes "X_pca" if there is one, and else "X". Results go to ``obsm[key + "_sw"]``.
         held_out: The share of each batch of 30 rows or more that only the report sees. With 0 there is no report.
-        columns: A table's features. This, ``ignore``, ``encoding`` and ``header`` are as for ``ColumnChoice``.
+        columns: A table's features. This, ``ignore``, ``encoding``, ``header``, ``use_lines``, ``missing`` and
+            ``kinds`` are as for ``ColumnChoice``.
         seed: Chooses everything that is random, apart from the held-out rows.
         progress: Show a progress bar.
 
@@ -74,6 +78,9 @@ class Harmonizer(ColumnsAsGiven, StoredEstimator):
     ignore: Sequence[str | int] | None = None
     encoding: str | None = None
     header: bool | None = None
+    use_lines: Sequence[str] | None = None
+    missing: Sequence[str | float] | Mapping[str, object] | None = None
+    kinds: Sequence[str] | Mapping[str, str] | None = None
     seed: int = 0
     progress: bool = True
 
@@ -101,16 +108,17 @@ class Harmonizer(ColumnsAsGiven, StoredEstimator):
             choice,
         )
         aside = [*listed(choice.ignore), *keep, *read_annotations(rows, listed(self.batch), choice)]
-        read = read_rows(
-            rows, replace(choice, ignore=aside or None), role="the rows", key=self.key, embedding_first=True
-        )
-        points = read.points.flatten(1)
+        choice = replace(choice, ignore=aside or None)
+        sheet = read_sheet(rows, choice, role="the rows", key=self.key, embedding_first=True, use="features")
+        check_named_columns(choice, [names_in(sheet)])
+        read, points = sheet.rows, sheet.rows.points.flatten(1)
         batches = classes_of(as_cells(batch) if batch is not None else named[str(self.batch)])
         if not 2 <= len(batches) <= _MOST_BATCHES:
             raise ValueError(
                 f"there are {len(batches):,} batch(es), where 2 to {_MOST_BATCHES} are needed; check --batch"
             )
-        schema = Schema(points.shape[1], read.columns, kept_kinds(keep, named), self.batch, batches, read.key)
+        schema = surveyed(sheet, sheet, other_columns(sheet, choice, whole=False), choice)
+        schema = replace(schema, kept=kept_kinds(keep, named), batch=self.batch, batches=batches)
         numbers, context = (
             schema.numbered_batches(as_cells(batch) if batch is not None else named[str(self.batch)], len(points)),
             schema.encoded(named, len(points)),
@@ -126,6 +134,7 @@ class Harmonizer(ColumnsAsGiven, StoredEstimator):
             run.record.columns, run.record.kind = read.columns, None if command else kind_of(rows)
             run.settle(self._as_flags())
             run.begin()
+            points = module.without_gaps(points, numbers, ~held)
             with tqdm(total=2 * (len(batches) - 1), unit="fit", disable=not self.progress, delay=1) as bar:
                 module.fit(points[~held], numbers[~held], context[~held], reference, bar)
             with run.writing(CHECKPOINT) as partial:
@@ -139,7 +148,11 @@ class Harmonizer(ColumnsAsGiven, StoredEstimator):
             run.save_figure("batches.png", report.plot())
             run.finish(
                 described(rows),
-                {"batches": dict(zip(batches, numbers.bincount().tolist(), strict=True)), **report.summary()},
+                {
+                    "batches": dict(zip(batches, numbers.bincount().tolist(), strict=True)),
+                    "kinds": schema.all_kinds,
+                    **report.summary(),
+                },
                 str(report),
             )
             self._take(run.folder, module.eval())
@@ -165,11 +178,12 @@ class Harmonizer(ColumnsAsGiven, StoredEstimator):
         """
         check_is_fitted(self)
         rows, schema = self._as_named(rows), self.module_.schema
-        choice = self._choice_for_new_rows(schema)
-        points = as_points("rows", schema.rows(rows, choice))
+        points, choice = self._new_rows(rows)
         return schema.restore(
             self.module_.moved(
-                points, schema.numbered_batches(schema.batch_cells(rows, batch), len(points)), schema.context(rows)
+                points,
+                schema.numbered_batches(schema.batch_cells(rows, batch, choice), len(points)),
+                schema.context(rows, choice),
             ),
             rows,
             choice,
@@ -184,8 +198,8 @@ class Harmonizer(ColumnsAsGiven, StoredEstimator):
         if not hasattr(self, "module_"):
             return self.fit(rows, y, batch)
         schema = self.module_.schema
-        points = as_points("rows", schema.rows(rows, self._choice_for_new_rows(schema))).cpu().float()
-        cells, context = schema.batch_cells(rows, batch), schema.context(rows)
+        points = schema.new_rows(rows, choice := self._choice_for_new_rows(schema)).cpu().float()
+        cells, context = schema.batch_cells(rows, batch, choice), schema.context(rows, choice)
         context = schema.encoded({}, len(points)) if context is None else context
         wider = replace(
             schema,

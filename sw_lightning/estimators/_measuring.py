@@ -11,6 +11,8 @@ from sw_lightning._figures import principal_plane, thinned
 from sw_lightning._random import derived_generator, sample_rows, seeded
 from sw_lightning.datamodules import CloudsDataModule
 from sw_lightning.estimators._report import Figures, Identity, Report, StageResult
+from sw_lightning.estimators._whole_rows import checked_rows
+from sw_lightning.files import limited
 from sw_lightning.metrics import apart, baselines, c2st, column_errors, kept_share, quality
 from sw_lightning.stages import Batch, SharesStage, SlicedMap, far_values, thinning
 
@@ -30,7 +32,16 @@ def measured(data: CloudsDataModule, module: Any, inputs: Tensor) -> Report:
     lines = {"model": outputs, **baselines(source, data.target.train, None if source is None else inputs, len(outputs))}
     if source is not None:
         lines |= {"start": inputs, "sliced_map": SlicedMap(source, data.target.train)(inputs)}
+    # Baselines are rounded and bounded as the model is, or that alone would put it ahead.
+    lines = {
+        name: rows if name in ("start", "real_rows") else limited(rows, module.schema.limits)
+        for name, rows in lines.items()
+    }
     notes, identities, points = _far_value_notes(data, bool(module.method.before)), dict[str, Any](), dict[str, Any]()
+    if data.gaps:
+        notes.append("Gaps in the held-out rows were filled, from the rest of each row, to measure these figures.")
+    checks, said = checked_rows(data, module.schema, outputs) if source is None else ({}, [])
+    notes += said
     if source is not None and (classes := data.classes()) is not None:
         identities, points = _who_changed(data, lines, *classes)
     weighted = module.before.advance(held)
@@ -63,7 +74,9 @@ def measured(data: CloudsDataModule, module: Any, inputs: Tensor) -> Report:
     found = {name: measure(rows) for name, rows in lines.items()}
     found |= {"real_rows": figures(real_rows[: len(outputs[ours])], target[theirs])} if len(real_rows) else {}
     stages = [
-        StageResult(name, round(seconds, 1), measure(traced[name]) if name in traced else None)
+        StageResult(
+            name, round(seconds, 1), measure(limited(traced[name], module.schema.limits)) if name in traced else None
+        )
         for name, seconds in module.stage_seconds.items()
     ]
     worst = int(column_errors(outputs[ours], target[theirs]).argmax())
@@ -71,7 +84,7 @@ def measured(data: CloudsDataModule, module: Any, inputs: Tensor) -> Report:
     plane = principal_plane(target) if source is None else principal_plane(inputs, target)
     points = points or {name: (thinned(rows) @ plane).numpy() for name, rows in (shown | {"target": target}).items()}
     name = data.columns[worst] if data.columns else str(worst + 1)
-    return Report(found, stages, name, module.kept_step, notes, identities, points)
+    return Report(found, stages, name, module.kept_step, notes, identities, points, checks)
 
 
 def _who_changed(

@@ -26,6 +26,7 @@ _NAMES = {
     "real_rows": "real rows",
 }
 _MEASURES = {"c2st": "C2ST", "w2": "W2", "sw2": "SW2", "worst_column": "worst column", "kept": "kept", "apart": "apart"}
+_CHECKS = ("copied", "copied_floor", "c2st_all_columns", "c2st_independent_columns")
 _IDENTITY_NOISE, _MOST_NAMED_COLOURS = 0.05, 10
 
 
@@ -94,6 +95,8 @@ class Report:
         notes: What else the user should know, such as values that lie far from the others.
         identities: An ``Identity`` for some of those lines, if rows have labels. A harmoniser has only these.
         points: Some rows of each cloud in the principal plane, by name, for ``plot``.
+        checks: For a generator, the share of its rows that are "copied", and the "copied_floor" of real rows. A table
+            with other columns or gaps adds "c2st_all_columns", and its baseline "c2st_independent_columns".
     """
 
     qualities: Mapping[str, Figures]
@@ -103,6 +106,7 @@ class Report:
     notes: Sequence[str] = ()
     identities: Mapping[str, Identity] = field(default_factory=dict)
     points: Mapping[str, np.ndarray] = field(default_factory=dict, compare=False)
+    checks: Mapping[str, float] = field(default_factory=dict)
 
     @property
     def worse_than(self) -> dict[str, list[str]]:
@@ -244,6 +248,7 @@ class Report:
         return (
             found["model"]._asdict()
             | marks
+            | dict(self.checks)
             | shared
             | {
                 "worst_column_name": self.worst_column_name,
@@ -280,6 +285,7 @@ class Report:
             summary.get("notes", []),
             identities,
             shown,
+            {name: summary[name] for name in _CHECKS if name in summary},
         )
 
     def log(self, logger: Any, step: int) -> None:

@@ -21,7 +21,7 @@ from sw_lightning._runs._files import CHECKPOINT, CONFIG, SUMMARY, Record
 from sw_lightning._runs._messages import quiet_lightning
 from sw_lightning._runs._run import RunFolder
 from sw_lightning.estimators._report import POINTS, Report
-from sw_lightning.files import ColumnChoice, Points, Schema, is_frame
+from sw_lightning.files import ColumnChoice, FarRows, Points, Schema, as_settings, is_frame
 from sw_lightning.modules import Method
 from sw_lightning.slicers import Slicer, describe_slicer
 from sw_lightning.trained import SavedRun
@@ -40,7 +40,21 @@ class StoredEstimator(BaseEstimator):
     def _choice_for_new_rows(self, schema: Schema) -> ColumnChoice:
         """Named features are found by their names. Others are chosen as they were for the fit."""
         choice = self._choice()
-        return ColumnChoice(encoding=choice.encoding, header=choice.header) if schema.columns else choice
+        return (
+            ColumnChoice(encoding=choice.encoding, header=choice.header)
+            if schema.columns
+            else replace(choice, use_lines=None)
+        )
+
+    def _new_rows(self, rows: Any) -> tuple[Tensor, ColumnChoice]:
+        schema: Schema = self.module_.schema
+        points, far = (
+            schema.new_rows(rows, choice := self._choice_for_new_rows(schema)),
+            FarRows(schema.ranges, schema.names),
+        )
+        far.see(points.detach().cpu().float().numpy())
+        far.warn()
+        return points, choice
 
     def _as_flags(self) -> dict[str, Any]:
         """The arguments as ``config.yaml`` holds them. Objects of the user's are only named."""
@@ -51,6 +65,7 @@ class StoredEstimator(BaseEstimator):
         for name in ("columns", "ignore", "keep"):
             if flags.get(name) is not None:
                 flags[name] = list(map(str, [flags[name]] if np.isscalar(flags[name]) else flags[name]))
+        flags |= {name: as_settings(flags[name]) or None for name in ("use_lines", "missing", "kinds")}
         return json.loads(
             json.dumps(
                 flags,

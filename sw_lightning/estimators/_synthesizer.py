@@ -13,7 +13,7 @@ from sw_lightning._runs._options import check_fits
 from sw_lightning._runs._run import RunFolder
 from sw_lightning.datamodules import CloudsDataModule
 from sw_lightning.estimators._training import COMMON_OUTPUTS, TrainingEstimator
-from sw_lightning.files import Points
+from sw_lightning.files import Points, as_fitted
 from sw_lightning.modules import SWGenerator
 
 
@@ -42,15 +42,21 @@ class Synthesizer(TrainingEstimator):
     def sample(self, count: int, seed: int | None = None) -> Any:
         """Draw ``count`` rows, as the kind that was fitted to. A file with named columns gives a DataFrame.
 
+        A DataFrame has every column but ids and free text, with whole counts, known categories and gaps.
+
         With no ``seed``, each call gives new rows, from a stream that the estimator's own seed began.
         """
         check_is_fitted(self)
-        rows = self.module_.sample(count, self._stream if seed is None else torch.Generator().manual_seed(seed)).cpu()
-        kind, columns = self._record.kind, self.module_.schema.columns
-        if kind == "frame" or (kind in (None, "file") and columns):
+        generator = self._stream if seed is None else torch.Generator().manual_seed(seed)
+        kind, schema = self._record.kind, self.module_.schema
+        is_table = kind == "frame" or (kind in (None, "file") and schema.columns)
+        if is_table and schema.completion is not None:
+            return as_fitted(self.module_.sample_table(count, generator), schema.completion)
+        rows = self.module_.sample(count, generator).cpu()
+        if is_table:
             import pandas as pd  # slow to import
 
-            return pd.DataFrame(rows.numpy(), columns=columns)
+            return pd.DataFrame(rows.numpy(), columns=schema.columns)
         return rows if kind == "tensor" else rows.numpy()
 
     def _take(self, folder: Path, module: Any) -> None:

@@ -59,6 +59,9 @@ class TrainingEstimator(StoredEstimator):
     label: str | int | None = None
     encoding: str | None = None
     header: bool | None = None
+    use_lines: Sequence[str] | None = None
+    missing: Sequence[str | float] | Mapping[str, object] | None = None
+    kinds: Sequence[str] | Mapping[str, str] | None = None
     devices: int = 1
     num_nodes: int = 1
     accelerator: str = "auto"
@@ -178,7 +181,11 @@ class TrainingEstimator(StoredEstimator):
     ) -> None:
         if trainer.global_step < trainer.max_steps:
             say(f"Stopped at step {trainer.global_step}, as validation had stopped improving.")
-        results = {"demo_data": getattr(data, "is_demo", False), **rate_results(module, trainer)}
+        results = {
+            "demo_data": getattr(data, "is_demo", False),
+            "kinds": module.schema.all_kinds,
+            **rate_results(module, trainer),
+        }
         results |= monitor.measure(module)
         self._save_outputs(run, data, module)
         run.save_figure("clouds.png", pictures.clouds(module))

@@ -11,7 +11,6 @@ from sklearn.base import OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from sw_lightning._checks import as_points
 from sw_lightning._runs._run import RunFolder
 from sw_lightning.datamodules import CloudsDataModule
 from sw_lightning.estimators._training import COMMON_OUTPUTS, TrainingEstimator
@@ -58,7 +57,8 @@ class Translator(ColumnsAsGiven, TrainingEstimator):
         patience: Stop after this many validations, 100 steps apart, with no gain.
         eval_every: Steps between checkpoints.
         held_out: The share of each cloud that only the report sees.
-        columns: A table's features. This, ``ignore``, ``label``, ``encoding`` and ``header`` are a ``ColumnChoice``.
+        columns: A table's features. This, ``ignore``, ``label``, ``encoding``, ``header``, ``use_lines``, ``missing``
+            and ``kinds`` are as for ``ColumnChoice``.
         devices: GPUs, or CPU processes if there is none. Your script is not run again, so a notebook works too.
         num_nodes: Machines, under torchrun or SLURM.
         accelerator: "auto", "cpu" or "cuda".
@@ -99,10 +99,8 @@ class Translator(ColumnsAsGiven, TrainingEstimator):
         """Translate rows (n, d). They come back as the same kind, and a DataFrame keeps its index and other columns."""
         check_is_fitted(self)
         schema, rows = self.module_.schema, self._as_named(rows)
-        choice = self._choice_for_new_rows(schema)
-        return schema.restore(
-            self.module_.predict(as_points("rows", schema.rows(rows, choice)), schema.context(rows)), rows, choice
-        )
+        points, choice = self._new_rows(rows)
+        return schema.restore(self.module_.predict(points, schema.context(rows, choice)), rows, choice)
 
     def _take(self, folder: Path, module: Any) -> None:
         super()._take(folder, module)
@@ -121,6 +119,6 @@ class Translator(ColumnsAsGiven, TrainingEstimator):
         return data.source.held_out
 
     def _save_outputs(self, run: RunFolder, data: CloudsDataModule, module: Any) -> None:
-        run.save_array(
-            "translated.npy", module.predict(self._held_out_inputs(data, module), data.context("source").held_out)
-        )
+        rows = self._held_out_inputs(data, module)
+        rows = rows.masked_fill(data.gaps["source"].held_out, np.nan) if "source" in data.gaps else rows
+        run.save_array("translated.npy", module.predict(rows, data.context("source").held_out))

@@ -7,24 +7,30 @@ from sw_lightning.files._annotations import (
     classes_of,
     encoded,
     kept_kinds,
-    other_columns,
     read_annotations,
     required_annotations,
 )
 from sw_lightning.files._arrays import MAX_ARRAY_BYTES, read_arrays
-from sw_lightning.files._columns import ColumnChoice, listed, shortened
-from sw_lightning.files._doubts import warn_of_codes
+from sw_lightning.files._coding import GAP, coded, coding_of
+from sw_lightning.files._columns import PASSING_KINDS, ColumnChoice, as_settings, listed, shortened
+from sw_lightning.files._doubts import FarRows, warn_of_codes
 from sw_lightning.files._format_1 import check_read_as_in_format_1, names_read_in_format_1
 from sw_lightning.files._frames import is_frame
+from sw_lightning.files._kinds import Column, feature_names, limited, other_columns
 from sw_lightning.files._labels import tidy_labels
 from sw_lightning.files._lines import MAX_TABLE_BYTES
+from sw_lightning.files._matching import aligned, described, names_in, read_matched, read_sheets
+from sw_lightning.files._opening import check_named_columns
 from sw_lightning.files._photos import MAX_PIXELS, Photo, is_picture, picture_files, read_photo
-from sw_lightning.files._points import Points, Rows, aligned, described, read_matched, read_points, read_rows
+from sw_lightning.files._points import Points, Rows, Sheet, Use, read_points, read_rows, read_sheet
 from sw_lightning.files._schema import Schema, matched_clouds
 from sw_lightning.files._streams import map_file, map_rows, write_rows
+from sw_lightning.files._survey import surveyed
 from sw_lightning.files._tables import is_table
-from sw_lightning.files._writers import as_text, check_output
+from sw_lightning.files._whole_rows import as_fitted, completion_of, drawn_classes
+from sw_lightning.files._writers import as_text, check_output, write_frames
 
+# Only these are public. The other names above are for the package's own layers.
 __all__ = [
     "MAX_ARRAY_BYTES",
     "MAX_PIXELS",
@@ -36,34 +42,18 @@ __all__ = [
     "Rows",
     "Schema",
     "aligned",
-    "as_cells",
-    "as_classes",
     "as_text",
-    "check_output",
     "check_read_as_in_format_1",
-    "classes_of",
-    "described",
-    "encoded",
-    "is_frame",
     "is_picture",
     "is_table",
-    "kept_kinds",
-    "listed",
     "map_file",
-    "map_rows",
-    "matched_clouds",
     "names_read_in_format_1",
-    "other_columns",
     "picture_files",
-    "read_annotations",
     "read_arrays",
     "read_matched",
     "read_photo",
     "read_points",
     "read_rows",
-    "required_annotations",
-    "shortened",
     "tidy_labels",
-    "warn_of_codes",
     "write_rows",
 ]

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from sw_lightning._paths import naming, split_key
-from sw_lightning.files import _numbers as numbers
 from sw_lightning.files._anndata import is_anndata, opened_cells
 from sw_lightning.files._arrays import read_arrays
-from sw_lightning.files._columns import ColumnChoice, folded, listed, place_of, shortened
-from sw_lightning.files._frames import FrameTable, is_frame
-from sw_lightning.files._tables import Table, is_table, open_table
+from sw_lightning.files._columns import ColumnChoice, place_of, shortened
+from sw_lightning.files._numbers import class_key, number_in
+from sw_lightning.files._opening import opened
+from sw_lightning.files._tables import Table
 
 Cells = Mapping[str, Sequence[str]]
 """Columns by name, each with one text for each row."""
@@ -29,18 +29,16 @@ def read_annotations(given: Any, names: Sequence[str], choice: ColumnChoice | No
         return {}
     if isinstance(given, Mapping):
         return {name: given[name] for name in names if name in given}
-    if is_frame(given):
-        return _of_table(FrameTable(given), names)
     if is_anndata(given):
-        return _of_table(FrameTable(given.obs), names) if given.obs.size else {}
+        return read_annotations(given.obs, names, choice) if given.obs.size else {}
     if not isinstance(given, str | os.PathLike):
-        return {}
+        return _of_table(table, names) if (table := opened(given, choice)) else {}
     with naming(path := split_key(given)[0]):
-        if is_table(path):
-            return _of_table(open_table(path, choice.encoding, choice.header), names)
+        if table := opened(path, choice):
+            return _of_table(table, names)
         if path.suffix.lower() == ".h5ad":
             with opened_cells(path) as cells:
-                return read_annotations(cells, names)
+                return read_annotations(cells, names, choice)
         arrays = {} if path.suffix.lower() == ".npy" else read_arrays(path)
         return {name: as_cells(arrays[name.lower()]) for name in names if name.lower() in arrays}
 
@@ -68,7 +66,7 @@ def _of_table(table: Table, names: Sequence[str]) -> dict[str, Sequence[str]]:
     places, found = annotation_places(table, names), dict[str, Any]()
     for chunk in table.chunks() if places else []:
         for name, place in places.items():
-            found.setdefault(name, []).extend(table.texts(chunk.columns[place]))
+            found.setdefault(name, []).extend(table.cells(chunk, place))
     return found
 
 
@@ -80,18 +78,6 @@ def as_cells(values: Iterable[object]) -> list[str]:
     """One text for each entry of a list, an array, a tensor or a Series."""
     entries = np.asarray(values.cpu() if isinstance(values, Tensor) else values, object).ravel().tolist()
     return ["" if entry is None else entry.decode() if isinstance(entry, bytes) else str(entry) for entry in entries]
-
-
-def _number(cell: str) -> float:
-    return numbers.value_of(cell, "," in cell)
-
-
-def class_key(cell: str) -> str:
-    """Equal for two spellings of one class, such as "Lab A" and "lab a ", or "1" and "1.0". A gap's is empty."""
-    key = folded(cell)
-    if key in numbers.MISSING and key != "none":  # "none" is a real class, as of a treatment
-        return ""
-    return repr(_number(key)) if len(key) < 16 and np.isfinite(_number(key)) else key
 
 
 def classes_of(cells: Iterable[str]) -> list[str]:
@@ -110,7 +96,7 @@ def kept_kinds(names: Sequence[str], *sides: Cells) -> dict[str, list[str] | Non
 
 def _kind_of(name: str, cells: Iterable[str]) -> list[str] | None:
     classes = classes_of(cells)
-    values = np.array([_number(one) for one in classes])
+    values = np.array([number_in(one) for one in classes])
     if not classes:
         raise ValueError(f"the column {name} is empty; fill in some of it, or leave it out")
     if np.isfinite(values).all() and (len(classes) > _MOST_CODES or (values % 1).any()):
@@ -127,7 +113,7 @@ def _kind_of(name: str, cells: Iterable[str]) -> list[str] | None:
 def encoded(cells: Sequence[str], classes: Sequence[str] | None) -> Tensor:
     """Each cell's place among the ``classes``, or its number if those are None. A gap, or a new class, is NaN."""
     places = {class_key(one): float(place) for place, one in enumerate(classes or [])}
-    values = {cell: _number(cell) if classes is None else places.get(class_key(cell), np.nan) for cell in set(cells)}
+    values = {cell: number_in(cell) if classes is None else places.get(class_key(cell), np.nan) for cell in set(cells)}
     return torch.tensor([values[cell] for cell in cells], dtype=torch.float32).nan_to_num(np.nan, np.nan, np.nan)
 
 
@@ -141,26 +127,3 @@ def as_classes(name: str, *sides: Sequence[str]) -> tuple[list[str], list[Tensor
             torch.bucketize(side, cuts).float().where(~side.isnan(), np.nan) for side in values
         ]
     return classes, [encoded(side, classes) for side in sides]
-
-
-def other_columns(given: Any, features: Sequence[str], choice: ColumnChoice | None = None) -> dict[str, Sequence[str]]:
-    """A table's named columns, as text, but for its ``features``, its row names, and those that ``choice`` omits."""
-    choice = choice or ColumnChoice()
-    if choice.columns is not None or not (is_frame(given) or isinstance(given, str | os.PathLike)):
-        return {}
-    if not is_frame(given) and not is_table(split_key(given)[0]):
-        return {}
-    table = FrameTable(given) if is_frame(given) else open_table(split_key(given)[0], choice.encoding, choice.header)
-    used = {place_of(name, table.names) for name in (*listed(choice.ignore, table.names), *listed(choice.label))}
-    taken, names = set(map(folded, features)), [folded(name) for name in table.names]
-    return _of_table(
-        table,
-        [
-            name
-            for place, name in enumerate(table.names)
-            if name
-            and names[place] not in taken
-            and names.count(names[place]) == 1
-            and place not in {*used, *table.row_names}
-        ],
-    )

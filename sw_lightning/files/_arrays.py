@@ -132,13 +132,13 @@ def choose_points(arrays: Mapping[str, np.ndarray], key: str | None, path: Path)
     raise ValueError(f"it holds the arrays {list(arrays)}; choose one, as in {path.name}:{next(iter(arrays), 'name')}")
 
 
-def to_points(array: np.ndarray, dtype: type = np.float32) -> Tensor:
-    """Finite, C-ordered floats with the array's shape. A vector is read as points on a line."""
+def to_points(array: np.ndarray, dtype: type = np.float32, gaps: bool = False) -> Tensor:
+    """C-ordered floats with the array's shape, finite but for NaN ``gaps``. A vector is read as points on a line."""
     if array.dtype.kind not in "biuf":
         raise ValueError(f"it holds {array.dtype} values, where real numbers are needed")
     if array.ndim == 0 or array.size == 0:
         raise ValueError(f"it has shape {array.shape}, where one row for each point is needed")
     with np.errstate(over="ignore"):
         points = torch.from_numpy(np.require(array, dtype, ["C", "W"]))
-    check_finite("it", points)
+    check_finite("it", points.nan_to_num(0, math.inf, -math.inf) if gaps else points)
     return points[:, None] if points.ndim == 1 else points

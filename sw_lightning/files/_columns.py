@@ -1,15 +1,16 @@
 """Which columns of a table are features, which is the label, and which are neither."""
 
 import re
-import unicodedata
 import warnings
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 import numpy as np
 
+from sw_lightning._checks import choose
 from sw_lightning.files import _numbers as numbers
+from sw_lightning.files._numbers import folded
 from sw_lightning.files._tables import Table
 
 LABEL_NAME = re.compile(r"labels?|class|target|category", re.IGNORECASE)
@@ -21,6 +22,9 @@ _MAYBE_LABEL_NAME = re.compile(
 )
 _AXIS_NAME = re.compile(r"[txyz]|.*(time|stamp|date|year|day|step|frame|epoch|second).*", re.IGNORECASE)
 _FILE_NAME = re.compile(r".*\w\.[A-Za-z]\w{1,4}")
+WHOLE_KINDS, PASSING_KINDS = ("count", "integer", "boolean"), ("text", "id")
+NUMERIC_KINDS = ("real", "non-negative", *WHOLE_KINDS)
+KINDS = (*NUMERIC_KINDS, "category", "time", *PASSING_KINDS)
 _LEAST_ROWS_TO_DOUBT, _MOST_CODES = 10, 50
 
 
@@ -34,6 +38,11 @@ class ColumnChoice:
         label: The column of labels.
         encoding: A text file's. None recognises UTF-8, UTF-16 and the common Windows code pages.
         header: Whether a first row of numbers names the columns. None decides, or refuses if that is in doubt.
+        use_lines: The lines of text files to read, as in "1-101" or "103-". "may.csv=1-101" holds for that file alone.
+        missing: Values that stand for a gap, as in -9999, or "chol=0" for one column. A mapping may give a column's.
+        kinds: Kinds that replace the inferred ones, as in "zip=category" or ``{"zip": "category"}``. They are real,
+            non-negative, count, integer and boolean, which are features, and category, time, text and id. "none"
+            infers no kinds, so that outputs are neither rounded nor bounded, and a generator draws only features.
     """
 
     columns: Sequence[str | int] | None = None
@@ -41,16 +50,43 @@ class ColumnChoice:
     label: str | int | None = None
     encoding: str | None = None
     header: bool | None = None
+    use_lines: Sequence[str] | None = None
+    missing: Sequence[str | float] | Mapping[str, object] | None = None
+    kinds: Sequence[str] | Mapping[str, str] | None = None
+
+    def also_missing(self, codes: Sequence[str]) -> Self:
+        """A copy that knows these codes too."""
+        return replace(self, missing=[*codes, *as_settings(self.missing)]) if codes else self
+
+    @property
+    def infers_kinds(self) -> bool:
+        """Whether ``kinds`` leaves the other columns' kinds to be inferred."""
+        return "none" not in map(folded, as_settings(self.kinds))
+
+    def given_kinds(self, names: Sequence[str]) -> dict[int, str]:
+        """``kinds``, by the places of those columns that are among ``names``."""
+        given = {}
+        for name, _, kind in (setting.rpartition("=") for setting in as_settings(self.kinds)):
+            if not name and folded(kind) == "none":
+                continue
+            if not name:
+                raise ValueError(f"--kinds has {kind!r}; give a column and its kind, as in {kind}=category")
+            given[place_of(name, names)] = choose(f"kind for {name},", kind.strip(), KINDS)
+        return {place: kind for place, kind in given.items() if place is not None}
+
+
+def as_settings(given: object) -> list[str]:
+    """One value, several, or a mapping, as a flag's texts of the form [NAME=]VALUE."""
+    if isinstance(given, Mapping):
+        return [f"{name}={one}" for name, values in given.items() for one in as_settings(values)]
+    return [] if given is None else list(map(str, given)) if isinstance(given, list | tuple | set) else [str(given)]
 
 
 class Roles(NamedTuple):
     features: list[int]
     label: int | None
     left_out: list[int]
-
-
-def folded(name: str) -> str:
-    return unicodedata.normalize("NFKC", name).strip().casefold()
+    others: list[int]
 
 
 def listed(given: Sequence[str | int] | str | int | None, names: Sequence[str] = ()) -> list[str]:
@@ -82,20 +118,32 @@ def shortened(names: Sequence[str], most: int = 12) -> str:
     return ", ".join(names if len(names) <= most else [*names[: most - 2], f"... {names[-1]} ({len(names)} in all)"])
 
 
-def assign_roles(table: Table, choice: ColumnChoice, needs_label: bool, lenient: bool = False) -> Roles:
-    """A column that may be an id or a label is refused or, if ``lenient``, taken as a feature with a warning."""
+def assign_roles(
+    table: Table, choice: ColumnChoice, needs_label: bool, lenient: bool = False, words: bool = False
+) -> Roles:
+    """A column that may be an id or a label is refused or, if ``lenient``, taken as a feature with a warning.
+
+    With ``words``, ``choice.columns`` may also name columns that hold no numbers. They are then among the ``others``.
+    """
     ignored = {*places_of("--ignore", choice.ignore, table.names), *table.row_names}
     given = None if choice.columns is None else places_of("--columns", choice.columns, table.names)
     label = next(iter(places_of("--label", choice.label, table.names)), None)
     free = [place for place in range(len(table.names)) if place not in {*ignored, *(given or ())} and place != label]
     if label is None and needs_label:
         label = _find_label(table, free)
+    kinds = choice.given_kinds(table.names)
     if given is None:
-        given = [at for at in free if at != label and table.numeric[at] and _is_feature(table, at, lenient)]
+        inferred = [at for at in free if at != label and at not in kinds and table.numeric[at]]
+        stated = [at for at in free if at != label and at in kinds and (table.numeric[at] or kinds[at] != "boolean")]
+        given, rest = sorted([*stated, *(at for at in inferred if _is_feature(table, at, lenient))]), free
+    else:
+        given, rest = [at for at in given if table.numeric[at] or at in kinds or not words], given
+    given = [at for at in given if kinds.get(at, "real") in NUMERIC_KINDS]
     if not given:
         raise ValueError("it has no column of features, only an index, labels or text; name some with --columns")
     filled = [place for place, cells in enumerate(table.sample) if table.names[place] or "".join(cells).strip()]
-    return Roles(given, label, [place for place in filled if place not in given and place != label])
+    unused = {*filled} - {*given, label}
+    return Roles(given, label, sorted(unused), [place for place in rest if place in unused])
 
 
 def _find_label(table: Table, free: Sequence[int]) -> int:
@@ -117,18 +165,22 @@ def _find_label(table: Table, free: Sequence[int]) -> int:
     raise ValueError(f"it has no column named 'labels', or of words that repeat; choose one of {titles} with --label")
 
 
+def is_id(name: str) -> bool:
+    return bool(_INDEX_NAME.fullmatch(name))
+
+
 def _is_feature(table: Table, place: int, lenient: bool) -> bool:
     """A name alone never makes a column an index: its values must be whole numbers too."""
     name, values = table.names[place], numbers.values_of(table.sample[place], table.decimal_commas)
     if LABEL_NAME.fullmatch(name):
         return False
-    if not np.isfinite(values).all() or (values % 1).any():
+    if not len(values := values[np.isfinite(values)]) or (values % 1).any():
         return True
     steps, enough = np.diff(values), len(values) >= _LEAST_ROWS_TO_DOUBT
     counts, distinct = len(values) > 2 and bool((steps == 1).all()), len(set(values))
     unnamed_first = not name and place == 0 and sum(table.numeric) > 1
     maybe_index = unnamed_first or _MAYBE_INDEX_NAME.fullmatch(name)
-    if _INDEX_NAME.fullmatch(name) or (maybe_index and counts and values[0] in (0, 1)):
+    if is_id(name) or (maybe_index and counts and values[0] in (0, 1)):
         return False
     doubt = None
     if enough and sum(table.numeric) > 1 and not _AXIS_NAME.fullmatch(name):

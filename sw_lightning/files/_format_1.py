@@ -8,7 +8,8 @@ import numpy as np
 
 from sw_lightning._paths import FileName, naming, split_key
 from sw_lightning.files import _numbers as numbers
-from sw_lightning.files._columns import LABEL_NAME, ColumnChoice, assign_roles, folded
+from sw_lightning.files._columns import LABEL_NAME, ColumnChoice, assign_roles
+from sw_lightning.files._numbers import folded
 from sw_lightning.files._points import meaningful
 from sw_lightning.files._tables import Table, is_table, open_table
 

@@ -1,11 +1,14 @@
 """Which cells are numbers, and their values."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
 import numpy as np
 
 MISSING = ("", "nan", "na", "n/a", "#n/a", "null", "none", "<na>")
+_USUAL_GAPS = frozenset(("", "NA", "N/A", "null"))
 _TRUTHS = {"true": "1", "false": "0"}
 _PLAIN = re.compile(r"[-+]?((\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?|inf(inity)?)", re.IGNORECASE)
 # Money, per cent and grouped digits. They mark a column as numbers, so that it is refused rather than left out.
@@ -67,8 +70,24 @@ def value_of(cell: str, decimal_commas: bool) -> float:
 
 def values_of(cells: Sequence[str], decimal_commas: bool) -> np.ndarray:
     if not decimal_commas and "_" not in "".join(cells):  # Python would read 1_2 as 12
-        try:
-            return np.fromiter(map(float, cells), float, len(cells))
-        except ValueError:
-            pass
+        for plain in (cells, (cell if cell not in _USUAL_GAPS else "nan" for cell in cells)):
+            with suppress(ValueError):
+                return np.fromiter(map(float, plain), float, len(cells))
     return np.array([value_of(cell, decimal_commas) for cell in cells], float)
+
+
+def folded(name: str) -> str:
+    return unicodedata.normalize("NFKC", name).strip().casefold()
+
+
+def number_in(cell: str) -> float:
+    """``value_of`` a cell whose table is not known."""
+    return value_of(cell, "," in cell)
+
+
+def class_key(cell: str) -> str:
+    """Equal for two spellings of one class, such as "Lab A" and "lab a ", or "1" and "1.0". A gap's is empty."""
+    key = folded(cell)
+    if key in MISSING and key != "none":  # "none" is a real class, as of a treatment
+        return ""
+    return repr(number_in(key)) if len(key) < 16 and np.isfinite(number_in(key)) else key

@@ -1,12 +1,12 @@
-"""The one reader of users' points, and the matching of several files' columns."""
+"""The one reader of users' points."""
 
 import logging
 import os
-import warnings
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -16,14 +16,17 @@ from sw_lightning._paths import FileName, naming, split_key
 from sw_lightning.files._anndata import is_anndata, matrix_of, opened_cells
 from sw_lightning.files._annotations import read_annotations
 from sw_lightning.files._arrays import choose_points, read_arrays, to_points
-from sw_lightning.files._columns import ColumnChoice, assign_roles, folded, listed, place_of, places_of, shortened
+from sw_lightning.files._columns import ColumnChoice, Roles, assign_roles, listed, places_of, shortened
 from sw_lightning.files._doubts import refuse_a_total, warn_of_codes
-from sw_lightning.files._frames import FrameTable, is_frame
 from sw_lightning.files._labels import plain_labels, tidy_labels
-from sw_lightning.files._tables import Table, is_table, open_table
+from sw_lightning.files._numbers import number_in
+from sw_lightning.files._opening import codes_by_place, opened
+from sw_lightning.files._tables import Table
 
 Points = FileName | Tensor | np.ndarray
 """A file, or an array, a tensor or a DataFrame that is already in memory."""
+
+Use = Literal["points", "features", "all columns"]
 
 _LABEL_ARRAYS = ("labels", "label", "y", "targets", "target", "classes", "class", "category")
 _log = logging.getLogger("sw_lightning")
@@ -45,6 +48,14 @@ class Rows(NamedTuple):
     key: str | None = None
 
 
+class Sheet(NamedTuple):
+    """``Rows`` and, if they came from a table, that table and what each of its columns is for."""
+
+    rows: Rows
+    table: Table | None = None
+    roles: Roles | None = None
+
+
 def read_points(
     name: FileName,
     *,
@@ -54,6 +65,7 @@ def read_points(
     label: str | int | None = None,
     encoding: str | None = None,
     header: bool | None = None,
+    use_lines: Sequence[str] | None = None,
 ) -> Tensor:
     """Read a cloud as float32 of shape (points, features). Values are never rescaled.
 
@@ -67,7 +79,7 @@ def read_points(
     Raises:
         ValueError: With one line that names the file and the cause.
     """
-    points = read_rows(name, ColumnChoice(columns, ignore, label, encoding, header)).points
+    points = read_rows(name, ColumnChoice(columns, ignore, label, encoding, header, use_lines)).points
     return points.flatten(1) if flatten else points
 
 
@@ -87,26 +99,56 @@ def read_rows(
     ``dtype`` is that of a table's points. ``key`` picks an AnnData's matrix. With none it is X or, with
     ``embedding_first``, X_pca if there is one.
     """
+    return read_sheet(given, choice, labelled, role, dtype, key, embedding_first).rows
+
+
+def read_sheet(
+    given: Points,
+    choice: ColumnChoice | None = None,
+    labelled: bool = False,
+    role: str = "the array",
+    dtype: type = np.float32,
+    key: str | None = None,
+    embedding_first: bool = False,
+    use: Use = "points",
+) -> Sheet:
+    """``read_rows``, with the table that they came from. Unless the ``use`` is "points", a table's gaps are NaN."""
     lenient, choice = choice is None, choice or ColumnChoice()
     if isinstance(given, str | os.PathLike):
         path, named = split_key(given)
         with naming(path):
+            if table := opened(path, choice):
+                return _read_table(table, str(path), choice, labelled, dtype, use)
             if path.suffix.lower() == ".h5ad":
                 with opened_cells(path) as cells:
-                    return _read_cells(cells, named or key, embedding_first, choice, labelled)
-            if not is_table(path):
-                return _with_plain_labels(_read_binary(path, named, choice, labelled))
-            return _read_table(open_table(path, choice.encoding, choice.header), str(path), choice, labelled, dtype)
-    try:
-        if is_anndata(given):
-            return _read_cells(given, key, embedding_first, choice, labelled)
-        if is_frame(given):
-            return _read_table(FrameTable(given), role, choice, labelled, dtype, lenient)
-        array = given.detach().cpu().float().numpy() if isinstance(given, Tensor) else np.asarray(given)
-        names = getattr(given, "columns", None)  # another library's frame
-        return _chosen(Rows(to_points(array), None if names is None else list(map(str, names))), choice)
-    except ValueError as error:
-        raise ValueError(f"cannot use {role}: {error}") from error
+                    rows = _read_cells(cells, named or key, embedding_first, choice, labelled)
+            else:
+                rows = _with_plain_labels(_read_binary(path, named, choice, labelled))
+    else:
+        try:
+            if table := opened(given, choice):
+                return _read_table(table, role, choice, labelled, dtype, use, lenient)
+            if is_anndata(given):
+                rows = _read_cells(given, key, embedding_first, choice, labelled)
+            else:
+                array = given.detach().cpu().float().numpy() if isinstance(given, Tensor) else np.asarray(given)
+                names = getattr(given, "columns", None)  # another library's frame
+                rows = _chosen(Rows(to_points(array), None if names is None else list(map(str, names))), choice)
+        except ValueError as error:
+            raise ValueError(f"cannot use {role}: {error}") from error
+    return Sheet(
+        rows._replace(points=with_codes_as_gaps(rows.points, rows.columns, choice)) if use != "points" else rows
+    )
+
+
+def with_codes_as_gaps(points: Tensor, names: Sequence[str] | None, choice: ColumnChoice) -> Tensor:
+    """An array's rows, with NaN for the codes that ``choice.missing`` names."""
+    if not choice.missing:
+        return points
+    flat = points.flatten(1).clone()
+    for place, codes in codes_by_place(choice, names or [""] * flat.shape[1]).items():
+        flat[torch.isin(flat[:, place], flat.new_tensor(list(map(number_in, codes)))), place] = torch.nan
+    return flat.view_as(points)
 
 
 def _with_plain_labels(rows: Rows) -> Rows:
@@ -116,18 +158,23 @@ def _with_plain_labels(rows: Rows) -> Rows:
 
 
 def _read_table(
-    table: Table, title: str, choice: ColumnChoice, labelled: bool, dtype: type, lenient: bool = False
-) -> Rows:
-    features, label, left_out = assign_roles(table, choice, labelled, lenient)
-    parts, labels = [], list[str]()
+    table: Table, title: str, choice: ColumnChoice, labelled: bool, dtype: type, use: Use, lenient: bool = False
+) -> Sheet:
+    if (gaps := use != "points") and choice.infers_kinds:
+        table.look_past_gaps()
+    features, label, left_out, others = roles = assign_roles(table, choice, labelled, lenient, gaps)
+    parts, labels, last_line = [], list[str](), None
     if dtype is np.float32 and not labelled and (whole := table.all_values(features)) is not None:
         parts.append(to_points(np.ascontiguousarray(whole, dtype)).numpy())
     for chunk in [] if parts else table.chunks():
-        parts.append(to_points(table.values(chunk, features), dtype).numpy())
+        parts.append(to_points(table.values(chunk, features, gaps), dtype, gaps).numpy())
         labels += table.texts(chunk.columns[label]) if labelled and label is not None else []
-    others = f"; left out: {shortened(list(map(table.title, left_out)))}" if left_out else ""
+        last_line = chunk.lines[-1]
+    used = sorted([*features, *others]) if use == "all columns" and choice.infers_kinds else features
+    left_out = [place for place in left_out if place not in used]
+    unused = f"; left out: {shortened(list(map(table.title, left_out)))}" if left_out else ""
     labels_from = "" if label is None else f"; the labels are in {table.title(label)}"
-    message = f"{title}: using the columns {shortened(list(map(table.title, features)))}{labels_from}{others}."
+    message = f"{title}: using the columns {shortened(list(map(table.title, used)))}{labels_from}{unused}."
     _log.log(logging.WARNING if left_out and choice == ColumnChoice() else logging.INFO, message)
     by_number = (
         choice.columns is not None
@@ -137,10 +184,10 @@ def _read_table(
     names = None if by_number else meaningful([table.names[place] for place in features])
     points = torch.from_numpy(np.concatenate(parts))
     table.say_what_was_left_out()
-    if table.separator is not None:
-        refuse_a_total(points)
+    if table.separator is not None and (table.lines is None or table.lines.stop == sys.maxsize):
+        refuse_a_total(points, last_line)
     warn_of_codes(points, list(map(table.title, features)), title)
-    return _with_plain_labels(Rows(points, names, np.array(labels, str) if labelled else None))
+    return Sheet(_with_plain_labels(Rows(points, names, np.array(labels, str) if labelled else None)), table, roles)
 
 
 def _read_cells(cells: Any, key: str | None, embedding_first: bool, choice: ColumnChoice, labelled: bool) -> Rows:
@@ -184,107 +231,3 @@ def meaningful(names: Sequence[str] | None) -> list[str] | None:
         return None
     numberings = ([f"{prefix}{place + first}" for place in range(len(names))] for prefix, first in (("", 0), ("V", 1)))
     return None if list(names) in numberings else list(names)
-
-
-def read_matched(
-    given: Sequence[Points], choice: ColumnChoice | None = None, *, labelled: bool = False, dtype: type = np.float32
-) -> list[Rows]:
-    """Read several clouds, with all columns in the first one's order: by name, or by position where there are no names.
-
-    A column in ``choice.ignore`` need be in only one of the files. DataFrames that share no name are matched by
-    position, with a warning. The other arguments are as for ``read_rows``.
-
-    Raises:
-        ValueError: If the names or the numbers of columns differ.
-    """
-    roles, choices = _roles(given), [None] * len(given) if choice is None else _choice_for_each(given, choice)
-    first, *others = (
-        read_rows(one, own, labelled=labelled, role=role, dtype=dtype)
-        for one, own, role in zip(given, choices, roles, strict=True)
-    )
-    named = next(
-        ((rows, role) for rows, role in zip((first, *others), roles, strict=True) if rows.columns), (first, roles[0])
-    )
-    matched = []
-    for one, rows, role in zip(given, (first, *others), roles, strict=True):
-        own, wanted = rows.columns or [], named[0].columns or []
-        if is_frame(one) and len(own) == len(wanted) > 0 and set(map(folded, own)).isdisjoint(map(folded, wanted)):
-            warn_of_position(own, wanted)
-            rows = rows._replace(columns=None)
-        matched.append(aligned(rows, role, *named))
-    return matched
-
-
-def warn_of_position(own: Sequence[str], wanted: Sequence[str]) -> None:
-    warnings.warn(
-        f"the columns {shortened(own)} share no name with {shortened(wanted)}, so they are matched by position",
-        stacklevel=3,
-    )
-
-
-def described(*clouds: Points | None) -> str:
-    """What a report calls these inputs."""
-    kinds = [
-        str(one)
-        if isinstance(one, str | os.PathLike)
-        else "a DataFrame"
-        if is_frame(one)
-        else "an AnnData"
-        if is_anndata(one)
-        else "an array"
-        for one in clouds
-        if one is not None
-    ]
-    return " to ".join(kinds)
-
-
-def _roles(given: Sequence[Points]) -> list[str]:
-    plain = {1: ["the target"], 2: ["the source", "the target"]}.get(len(given)) or [
-        f"set {i + 1}" for i in range(len(given))
-    ]
-    return [str(one) if isinstance(one, str | os.PathLike) else role for one, role in zip(given, plain, strict=True)]
-
-
-def _choice_for_each(given: Sequence[Points], choice: ColumnChoice) -> list[ColumnChoice]:
-    tables = {}
-    for index, one in enumerate(given if choice.ignore else []):
-        if is_frame(one):
-            tables[index] = FrameTable(one).names
-        elif isinstance(one, str | os.PathLike) and is_table(path := split_key(one)[0]):
-            with naming(path):
-                tables[index] = open_table(path, choice.encoding, choice.header).names
-    wanted = listed(choice.ignore, [name for names in tables.values() for name in names])
-    somewhere = [name for name in wanted if any(place_of(name, names) is not None for names in tables.values())]
-    return [
-        replace(
-            choice,
-            ignore=[name for name in wanted if name not in somewhere or place_of(name, tables[index]) is not None],
-        )
-        if index in tables
-        else choice
-        for index in range(len(given))
-    ]
-
-
-def aligned(rows: Rows, role: str, like: Rows, like_role: str) -> Rows:
-    """``rows`` with its columns in the order of ``like``. The roles name the two in errors."""
-    if rows.columns and like.columns and rows.columns != like.columns:
-        own, wanted = ([folded(name) for name in side] for side in (rows.columns, like.columns))
-        if len(set(own)) < len(own):
-            own, wanted = rows.columns, like.columns
-        if sorted(own) != sorted(wanted) or len(set(own)) < len(own):
-            sides = ((like.columns, wanted, own, like_role), (rows.columns, own, wanted, role))
-            only = [
-                (shortened([n for n, key in zip(names, keys, strict=True) if key not in other]), who)
-                for names, keys, other, who in sides
-            ]
-            detail = ", and ".join(f"only {who} has {names}" for names, who in only if names) or "names are repeated"
-            raise ValueError(f"the columns do not match: {detail}. Rename them, or choose with --columns or --ignore")
-        places = {name: place for place, name in enumerate(own)}
-        return rows._replace(points=rows.points[:, [places[name] for name in wanted]], columns=like.columns)
-    if rows.points.shape[1:].numel() != like.points.shape[1:].numel():
-        raise ValueError(
-            f"{like_role} has {like.points[0].numel()} features and {role} has {rows.points[0].numel()}; "
-            "both need the same number of features"
-        )
-    return rows._replace(columns=like.columns)

@@ -1,7 +1,7 @@
 """What a model knows of its columns."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,13 +10,17 @@ import torch
 from torch import Tensor
 
 from sw_lightning._checks import as_points, as_tensor
+from sw_lightning._gaps import Profile, filled
 from sw_lightning._paths import naming, split_key
 from sw_lightning.files._anndata import is_anndata, result_key
 from sw_lightning.files._annotations import Cells, annotation_places, as_cells, classes_of, encoded, read_annotations
 from sw_lightning.files._columns import ColumnChoice, assign_roles, listed, place_of, shortened
-from sw_lightning.files._frames import FrameTable, is_frame
-from sw_lightning.files._points import Rows, aligned, described, meaningful, read_matched, read_rows, warn_of_position
-from sw_lightning.files._tables import Table, is_table, open_table
+from sw_lightning.files._frames import FrameTable, in_place_of, is_frame
+from sw_lightning.files._matching import aligned, described, read_matched, warn_of_position
+from sw_lightning.files._opening import opened
+from sw_lightning.files._points import Rows, meaningful, read_rows, with_codes_as_gaps
+from sw_lightning.files._tables import Table, is_table
+from sw_lightning.files._whole_rows import whole_rows
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,13 @@ class Schema:
         batch: The column that names a row's batch, for a harmoniser.
         batches: The batches that it knows.
         key: The matrix of an AnnData that holds the features.
+        kinds: The kind of each feature, as ``ColumnChoice`` lists them. It is empty for a model of version 0.2.
+        other_kinds: The kinds of a table's other columns, by name.
+        missing: The codes that stand for a gap, as for ``ColumnChoice``.
+        limits: Each feature's least output, its greatest, and its steps to the unit or 0 for any, shape (3, d).
+        ranges: The least and the greatest input that training saw, shape (2, d).
+        profiles: What fills a row's gaps while it is moved: one for the source, or one for each batch and one for all.
+        completion: What draws the other columns and the gaps of a generator's table.
     """
 
     dim: int
@@ -38,6 +49,23 @@ class Schema:
     batch: str | None = None
     batches: list[str] = field(default_factory=list)
     key: str | None = None
+    kinds: list[str] = field(default_factory=list)
+    other_kinds: dict[str, str] = field(default_factory=dict)
+    missing: list[str] = field(default_factory=list)
+    limits: Tensor | None = field(default=None, repr=False, compare=False)
+    ranges: Tensor | None = field(default=None, repr=False, compare=False)
+    profiles: list[Profile] = field(default_factory=list, repr=False, compare=False)
+    completion: dict[str, Any] | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def names(self) -> list[str]:
+        """``columns``, or else the features' numbers, counted from 1."""
+        return self.columns or [str(place + 1) for place in range(self.dim)]
+
+    @property
+    def all_kinds(self) -> dict[str, str]:
+        """The kind of every named column."""
+        return dict(zip(self.columns or [], self.kinds, strict=False)) | self.other_kinds
 
     @property
     def levels(self) -> list[int]:
@@ -47,37 +75,65 @@ class Schema:
     def rows(self, given: Any, choice: ColumnChoice | None = None) -> Tensor:
         """The features of a DataFrame or a file, shape (n, d). Arrays and tensors have no names, and stay as they are.
 
+        A table's gaps are NaN, if the model has ``profiles``.
+
         Args:
             given: A DataFrame's or a file's columns are found by name, in any order and letter case. A DataFrame that
                 has none of the names is read by position, with a warning.
             choice: For a table whose features cannot be found by name.
 
         Raises:
-            ValueError: If a feature is missing, or one of its cells is not a finite number.
+            ValueError: If a feature is missing, or one of its cells is neither a finite number nor a gap.
         """
         if isinstance(given, str | os.PathLike) or is_anndata(given):
             like = Rows(torch.empty(0, self.dim), self.columns)
-            return aligned(self._read(given, choice), described(given), like, "the model").points
+            return aligned(self._read(given, self.reading(choice)), described(given), like, "the model").points
         if not is_frame(given):
             return as_tensor(given)
         try:
-            places = self.places(table := FrameTable(given), choice)
-            values = torch.from_numpy(table.values(next(table.chunks()), places))
+            places, values = self._of_table(given, self.reading(choice))
         except ValueError as error:
             raise ValueError(f"cannot use the DataFrame: {error}") from error
         return values.float() if all(given.dtypes.iloc[place] == np.float32 for place in places) else values
 
-    def _read(self, given: Any, choice: ColumnChoice | None) -> Rows:
+    def reading(self, choice: ColumnChoice | None) -> ColumnChoice:
+        """``choice`` with the codes for a gap that the model was trained with."""
+        return (choice or ColumnChoice()).also_missing(self.missing)
+
+    def _read(self, given: Any, choice: ColumnChoice) -> Rows:
         if is_anndata(given) or not is_table(path := split_key(given)[0]):
             return read_rows(given, choice, key=self.key)
-        choice = choice or ColumnChoice()
         with naming(path):
-            places = self.places(table := open_table(path, choice.encoding, choice.header), choice)
-            return Rows(torch.from_numpy(np.concatenate([table.values(chunk, places) for chunk in table.chunks()])))
+            return Rows(self._of_table(path, choice)[1])
 
-    def context(self, given: Any) -> Tensor | None:
+    def _of_table(self, given: Any, choice: ColumnChoice) -> tuple[list[int], Tensor]:
+        table = opened(given, choice)
+        assert table is not None
+        places = self.places(table, choice)
+        parts = [table.values(chunk, places, bool(self.profiles)) for chunk in table.chunks()]
+        return places, torch.from_numpy(np.concatenate(parts))
+
+    def new_rows(self, given: Any, choice: ColumnChoice | None = None) -> Tensor:
+        """``rows`` as floats (n, d), which are finite but for a table's gaps and the codes for a gap."""
+        rows = self.rows(given, choice)
+        rows = rows.flatten(1) if is_frame(given) or isinstance(given, str | os.PathLike) else as_points("rows", rows)
+        return with_codes_as_gaps(rows, self.columns, self.reading(choice))
+
+    def across_gaps(self, rows: Tensor, move: Callable[[Tensor], Tensor], profile: int = 0) -> Tensor:
+        """``move`` of ``rows`` (n, d), whose gaps are filled for it and are gaps again afterwards."""
+        if not (self.profiles and rows.shape[1:] == (self.dim,) and (gaps := rows.isnan()).any()):
+            return move(rows)
+        return move(filled(rows, self.profiles[profile])).masked_fill(gaps, torch.nan)
+
+    def table(self, features: Tensor, rng: np.random.Generator) -> Any:
+        """A DataFrame of whole rows from generated ``features`` (n, d), with the other columns and the gaps drawn."""
+        if self.completion is None or self.limits is None:
+            raise ValueError("this generator was not trained on a table, so it has only its features")
+        return whole_rows(self.completion, self.kinds, self.limits[2].cpu(), features.cpu().float(), rng)
+
+    def context(self, given: Any, choice: ColumnChoice | None = None) -> Tensor | None:
         """The kept columns of a DataFrame, an AnnData or a file, as for ``encoded``. None if it has none of them."""
-        cells = read_annotations(given, list(self.kept))
+        cells = read_annotations(given, list(self.kept), self.reading(choice))
         return self.encoded(cells, len(next(iter(cells.values())))) if cells else None
 
     def encoded(self, cells: Cells, count: int) -> Tensor:
@@ -86,11 +142,13 @@ class Schema:
         columns = [encoded(cells[name], classes) if name in cells else gaps for name, classes in self.kept.items()]
         return torch.stack(columns, dim=1) if columns else torch.empty(count, 0)
 
-    def batch_cells(self, given: Any, batch: Iterable[object] | None = None) -> Sequence[str]:
+    def batch_cells(
+        self, given: Any, batch: Iterable[object] | None = None, choice: ColumnChoice | None = None
+    ) -> Sequence[str]:
         """Each row's batch as text: ``batch`` itself, or else the column of ``given``."""
         if batch is not None:
             return as_cells(batch)
-        if not (cells := read_annotations(given, listed(self.batch))):
+        if not (cells := read_annotations(given, listed(self.batch), choice)):
             raise ValueError(
                 f"the rows' batches are not known; give {f'them a column {self.batch}' if self.batch else 'batch='}"
             )
@@ -115,7 +173,7 @@ class Schema:
 
         A DataFrame keeps its index, its order and its other columns. An AnnData gets them in ``obsm``, under
         its matrix's name with "_sw" added. A tensor keeps its shape and device, and anything else becomes an array.
-        Floats keep their type.
+        Floats keep their type, whole numbers stay integers, and a gap stays as it was written.
         """
         if isinstance(like, Tensor):
             return rows.to(like.device, like.dtype if like.is_floating_point() else rows.dtype).reshape(like.shape)
@@ -129,8 +187,9 @@ class Schema:
             like = np.asarray(like)
             return values.astype(like.dtype if like.dtype.kind == "f" else values.dtype).reshape(like.shape)
         frame = like.copy()
-        for place, column in zip(self.places(FrameTable(like), choice, warn=False), values.T, strict=True):
-            frame.isetitem(place, column.astype(np.float32 if like.dtypes.iloc[place] == np.float32 else float))
+        places = self.places(FrameTable(like), choice, warn=False)
+        for place, column, kind in zip(places, values.T, self.kinds or ["real"] * self.dim, strict=True):
+            frame.isetitem(place, in_place_of(like.iloc[:, place], column, kind))
         return frame
 
     def places(self, table: Table, choice: ColumnChoice | None = None, warn: bool = True) -> list[int]:
@@ -150,7 +209,7 @@ class Schema:
         if (
             isinstance(table, FrameTable)
             and len(table.names) == self.dim
-            and not (choice and (choice.columns or choice.ignore or choice.label))
+            and not (choice and (choice.columns or choice.ignore or choice.label or choice.kinds))
         ):
             return list(range(self.dim))
         choice, aside = choice or ColumnChoice(), annotation_places(table, [*self.kept, *listed(self.batch)])

@@ -5,15 +5,18 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from sw_lightning._paths import FileName, naming, split_key
 from sw_lightning.files._anndata import result_key, write_with_matrix
 from sw_lightning.files._annotations import Cells, annotation_places, read_annotations
 from sw_lightning.files._arrays import choose_points, read_arrays
 from sw_lightning.files._columns import ColumnChoice, listed, shortened
+from sw_lightning.files._opening import check_named_columns, opened
+from sw_lightning.files._points import with_codes_as_gaps
 from sw_lightning.files._schema import Schema
-from sw_lightning.files._tables import Chunk, ParquetTable, Table, is_table, open_table
-from sw_lightning.files._writers import check_output, table_suffix, write_array, write_parquet, write_table
+from sw_lightning.files._tables import Chunk, ParquetTable, Table, is_table
+from sw_lightning.files._writers import Moved, check_output, table_suffix, write_array, write_parquet, write_table
 
 _CHUNK_VALUES = 2**21
 _log = logging.getLogger("sw_lightning")
@@ -91,21 +94,23 @@ def map_rows(
         array, cells = _array(path, key, source, schema, choice), read_annotations(source, names)
         if on_start is not None:
             on_start(len(array))
-        chunks = _mapped_array(path, array, function, cells)
+        chunks = _mapped_array(path, array, function, cells, schema.reading(choice), schema.columns)
         if output.suffix.lower() != ".h5ad":
             return write_rows(output, chunks, schema.columns, raw_text=raw_text)
         write_with_matrix(path, output, result_key(key or schema.key), np.concatenate(list(chunks)))
         return len(array)
     with naming(path):
-        table = open_table(path, choice.encoding, choice.header, limited=False)
+        table = opened(path, schema.reading(choice), limited=False)
+        assert table is not None
+        check_named_columns(choice, [table.names])
         places = schema.places(table, choice)
     _log.info(f"{path}: using the columns {shortened(list(map(table.title, places)))}.")
-    mapped = _mapped_table(table, places, function, annotation_places(table, names))
+    mapped = _mapped_table(table, places, function, schema, annotation_places(table, names))
     if isinstance(table, ParquetTable) and output.suffix.lower() == ".parquet":
         return write_parquet(output, map(table.rebuilt, mapped))
     parts = (chunk.columns for chunk in mapped)
     if output.suffix.lower() == ".npy":
-        return write_array(output, (np.stack([chunk[place] for place in places], axis=1) for chunk in parts))
+        return write_array(output, (np.stack([chunk[place].values for place in places], axis=1) for chunk in parts))
     # A file of the same kind keeps its dialect, so that it opens where the input did.
     alike = table_suffix(output) == table_suffix(path) and table.separator not in (None, " ")
     return write_table(
@@ -126,7 +131,14 @@ def _array(path: Path, key: str | None, source: FileName, schema: Schema, choice
     return array
 
 
-def _mapped_array(path: Path, array: np.ndarray, function: AnnotatedMap, cells: Cells) -> Iterator[np.ndarray]:
+def _mapped_array(
+    path: Path,
+    array: np.ndarray,
+    function: AnnotatedMap,
+    cells: Cells,
+    choice: ColumnChoice,
+    columns: Sequence[str] | None,
+) -> Iterator[np.ndarray]:
     step = max(1, _CHUNK_VALUES // array[0].size)
     for start in range(0, len(array), step):
         part = array[start : start + step]
@@ -135,20 +147,23 @@ def _mapped_array(path: Path, array: np.ndarray, function: AnnotatedMap, cells: 
             raise ValueError(
                 f"row {start + finite.argmin()} of {path} (counted from 0) is not finite; remove or fill it"
             )
+        rows = with_codes_as_gaps(torch.from_numpy(rows), columns, choice).numpy()
         yield function(rows, {name: own[start : start + step] for name, own in cells.items()}).reshape(part.shape)
 
 
 def _mapped_table(
-    table: Table, places: Sequence[int], function: AnnotatedMap, aside: dict[str, int]
+    table: Table, places: Sequence[int], function: AnnotatedMap, schema: Schema, aside: dict[str, int]
 ) -> Iterator[Chunk]:
-    chunks = table.chunks()
+    chunks, kinds = table.chunks(), schema.kinds or ["real"] * schema.dim
     while True:
         with naming(table.path):
             if (chunk := next(chunks, None)) is None:
                 table.say_what_was_left_out()
                 return
-            values = table.values(chunk, places)
-        cells = {name: table.texts(chunk.columns[place]) for name, place in aside.items()}
-        for place, column in zip(places, function(values, cells).T, strict=True):
-            chunk.columns[place] = np.ascontiguousarray(column)
+            values = table.values(chunk, places, bool(schema.profiles))
+        cells = {name: table.cells(chunk, place) for name, place in aside.items()}
+        for place, column, kind in zip(places, function(values, cells).T, kinds, strict=True):
+            given = chunk.columns[place]
+            codes = table.numbers(given) if place in table.codes else np.nan
+            chunk.columns[place] = Moved(np.ascontiguousarray(column), kind, given, codes)
         yield chunk

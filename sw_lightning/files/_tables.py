@@ -3,8 +3,9 @@
 import csv
 import json
 import logging
-from collections.abc import Iterator, Sequence
-from itertools import dropwhile, islice
+import sys
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import dropwhile, islice, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -48,6 +49,8 @@ class Table:
         numeric: Whether each column holds numbers or booleans.
         row_names: The places of the columns that the file marks as an index.
         separator: What separates a text file's cells. None for Parquet.
+        codes: By a column's place, the texts that stand for a gap in it.
+        lines: The lines of a text file that the user chose, or None.
     """
 
     path: Path
@@ -59,6 +62,9 @@ class Table:
     separator: str | None = None
     header_cells: list[str] | None = None
     decimal_commas: bool = False
+    codes: Mapping[int, Collection[str]] = {}
+    lines: range | None = None
+    holds_text = True
 
     def chunks(self) -> Iterator[Chunk]:
         """All rows, in order, a bounded number at a time."""
@@ -75,26 +81,67 @@ class Table:
         """A chunk's column as text."""
         return column
 
-    def _values(self, column: Any) -> np.ndarray:
+    def cells(self, chunk: Chunk, place: int) -> Sequence[str]:
+        """A chunk's column as text, in which the codes for a gap are empty."""
+        return self.without_codes(self.texts(chunk.columns[place]), place)
+
+    def without_codes(self, cells: Sequence[str], place: int) -> Sequence[str]:
+        if not (codes := set(map(numbers.class_key, self.codes.get(place, ())))):
+            return cells
+        coded = {cell for cell in set(cells) if numbers.class_key(cell) in codes}
+        return ["" if cell in coded else cell for cell in cells]
+
+    def numbers(self, column: Any) -> np.ndarray:
+        """A chunk's column as float64, with NaN for all that is no number."""
         return numbers.values_of(column, self.decimal_commas)
+
+    def dtypes(self) -> Sequence[str | None]:
+        """Each column's type, as pandas names it, where the table has types."""
+        return [None] * len(self.names)
+
+    def look_past_gaps(self) -> None:
+        """Judge columns by their first values, however many gaps come before those."""
+        seen = [self.without_codes(cells[:200], place) for place, cells in enumerate(self.sample)]
+        empty = {place for place, cells in enumerate(seen) if all(map(numbers.is_missing, cells))}
+        for place in {*self.codes} - empty:
+            self.numeric[place] |= self.holds_text and numbers.is_numeric_column(seen[place])
+        empty = {place for place in empty if self.holds_text and self.names[place] and not self.numeric[place]}
+        for chunk in self.chunks() if empty else []:
+            for place in [*empty]:
+                if found := [cell for cell in dict.fromkeys(self.cells(chunk, place)) if not numbers.is_missing(cell)]:
+                    self.numeric[place] = numbers.is_numeric_column(found[:200])
+                    empty.remove(place)
+            if not empty:
+                return
 
     def title(self, place: int) -> str:
         """A column's name, or its number if it has none."""
         return self.names[place] or str(place + 1)
 
-    def values(self, chunk: Chunk, places: Sequence[int]) -> np.ndarray:
-        """Those columns as float64, shape (rows, columns).
+    def values(self, chunk: Chunk, places: Sequence[int], gaps: bool = False) -> np.ndarray:
+        """Those columns as float64, shape (rows, columns). With ``gaps``, a gap or a code for one is NaN.
 
         Raises:
-            ValueError: Naming the first cell that is not a finite number.
+            ValueError: Naming the first cell that is anything else but a finite number.
         """
-        values = np.stack([self._values(chunk.columns[place]) for place in places], axis=1)
-        if not np.isfinite(values).all():
-            row, column = np.argwhere(~np.isfinite(values))[0]
-            cell = self.texts(chunk.columns[places[column]])[row].strip()
+        values = np.stack([self.numbers(chunk.columns[place]) for place in places], axis=1)
+        for own, place in zip(values.T, places, strict=True):
+            if codes := self.codes.get(place):
+                own[np.isin(own.astype(np.float32), np.array(list(map(numbers.number_in, codes)), np.float32))] = np.nan
+        faults = list[tuple[int, int, str]]()
+        for at in np.flatnonzero(~np.isfinite(values).all(0)).tolist():
+            column, rows = chunk.columns[places[at]], np.flatnonzero(~np.isfinite(values[:, at]))
+            cells = [column[row] for row in rows] if isinstance(column, tuple) else self.texts(column.take(rows))
+            plain = self.without_codes(cells, places[at]) if gaps else cells
+            wrong = {cell for cell in set(plain) if not (gaps and numbers.is_missing(cell))}
+            faults += islice(((row, at, cell) for row, cell in zip(rows, plain, strict=True) if cell in wrong), 1)
+        if faults:
+            row, at, cell = min(faults)
+            more = f"name it with --missing, give --kinds {self.title(places[at])}=category, " * gaps
             raise ValueError(
-                f"{'line' if self.separator else 'row'} {chunk.lines[row]} has {repr(cell) if cell else 'nothing'} in "
-                f"column {self.title(places[column])}, where a plain number is needed; mend it, or --ignore the column"
+                f"{'line' if self.separator else 'row'} {chunk.lines[row]} has "
+                f"{repr(cell.strip()) if cell.strip() else 'nothing'} in column {self.title(places[at])}, "
+                f"where a plain number is needed; mend it, {more}or --ignore the column"
             )
         return values
 
@@ -105,7 +152,13 @@ def is_table(path: Path) -> bool:
     return suffixes[0 if suffixes[-1] in OPENERS else -1] in (*_TEXT_SUFFIXES, *_PARQUET_SUFFIXES, ".zip")
 
 
-def open_table(path: Path, encoding: str | None = None, header: bool | None = None, limited: bool = True) -> Table:
+def open_table(
+    path: Path,
+    encoding: str | None = None,
+    header: bool | None = None,
+    limited: bool = True,
+    lines: range | None = None,
+) -> Table:
     """Find a table's columns from its first rows.
 
     Args:
@@ -113,17 +166,24 @@ def open_table(path: Path, encoding: str | None = None, header: bool | None = No
         encoding: A text file's. None recognises it.
         header: Whether a first row of numbers names the columns. None decides, or refuses if that is in doubt.
         limited: Refuse a table that is too large to hold in memory.
+        lines: The numbers of the only lines of a text file to read.
     """
     if path.suffix.lower() in _PARQUET_SUFFIXES:
         return ParquetTable(path, limited)
-    return _TextTable(path, encoding, header, limited)
+    return _TextTable(path, encoding, header, limited, lines)
+
+
+def _either_table(line: int) -> str:
+    return f"choose a table with --use-lines 1-{line - 1} or --use-lines {line}-"
 
 
 class _TextTable(Table):
-    def __init__(self, path: Path, encoding: str | None, header: bool | None, limited: bool) -> None:
-        self.path, self._encoding = path, find_encoding(path, encoding, limited)
+    def __init__(
+        self, path: Path, encoding: str | None, header: bool | None, limited: bool, chosen: range | None
+    ) -> None:
+        self.path, self._encoding, self.lines = path, find_encoding(path, encoding, limited), chosen
         lines, size = [], 0
-        for line in numbered_lines(path, self._encoding):
+        for line in self._lines_from(chosen.start if chosen else 1):
             lines.append(line)
             if len(lines) >= SAMPLE_LINES or ((size := size + len(line[1])) > _SAMPLE_CHARACTERS and len(lines) > 40):
                 break
@@ -136,9 +196,13 @@ class _TextTable(Table):
         cells = [cell for column, kept in zip(self.sample, self.numeric, strict=True) if kept for cell in column[:200]]
         self.decimal_commas = numbers.has_decimal_commas(cells, layout.separator)
 
+    def _lines_from(self, first: int) -> Iterator[tuple[int, str]]:
+        lines, stop = numbered_lines(self.path, self._encoding), self.lines.stop if self.lines else sys.maxsize
+        return takewhile(lambda line: line[0] < stop, dropwhile(lambda line: line[0] < first, lines))
+
     def _rows(self) -> Iterator[tuple[int, list[str]]]:
         layout, width = self._layout, self._layout.width
-        lines = dropwhile(lambda line: line[0] < layout.first_line, numbered_lines(self.path, self._encoding))
+        lines = self._lines_from(layout.first_line)
         read = (
             standard_records(lines, layout.separator)
             if layout.has_standard_quotes
@@ -151,15 +215,20 @@ class _TextTable(Table):
                 follows_gap = True
                 continue
             if len(cells) < width or not is_blank(cells[width:]):
-                raise ValueError(f"line {number} has {len(cells)} cells, and the other rows {width}; mend or remove it")
+                other = f". If a second table starts there, {_either_table(number)}" * follows_gap
+                raise ValueError(
+                    f"line {number} has {len(cells)} cells, and the other rows {width}; mend or remove it{other}"
+                )
             if follows_gap and self.names[0] and cells[0].strip() == self.names[0]:
-                raise ValueError(f"line {number} is the header of a second table; save each table in a file of its own")
+                raise ValueError(f"line {number} is the header of a second table; {_either_table(number)}")
             follows_gap = False
             yield number, cells[:width]
 
     def all_values(self, places: Sequence[int]) -> np.ndarray | None:
         layout = self._layout
         if self.path.stat().st_size < _LARGE_BYTES or self.path.suffix.lower() in OPENERS or self.decimal_commas:
+            return None
+        if self.codes or self.lines:
             return None
         import pandas as pd
 
@@ -182,12 +251,17 @@ class _TextTable(Table):
         return values if values is not None and np.isfinite(values).all() else None
 
     def say_what_was_left_out(self) -> None:
-        above = [number for number in range(1, self._layout.first_line) if number != self._layout.header_line]
+        first, layout = self.lines.start if self.lines else 1, self._layout
+        above = [number for number in range(first, layout.first_line) if number != layout.header_line]
+        if self.lines:
+            _log.info(f"{self.path}: read only the lines that --use-lines names.")
         if lines := [*above, *self._skipped]:
             shown = ", ".join(map(str, lines)) if len(lines) <= 6 else f"from {lines[0]} to {lines[-1]}"
             _log.log(
                 logging.WARNING if len(above) > 3 else logging.INFO,
-                f"{self.path}: left out {len(lines):,} empty, comment or title line(s): {shown}.",
+                f"{self.path}: left out {len(lines):,} empty, comment or title line(s): {shown}."
+                + f" If lines {first} to {above[-1] if above else 0} are a table, --use-lines reads it."
+                * (len(above) > 3),
             )
 
     def chunks(self) -> Iterator[Chunk]:
@@ -198,6 +272,8 @@ class _TextTable(Table):
 
 class ParquetTable(Table):
     """A column of equally long lists of numbers, as embeddings are saved, counts as that many columns."""
+
+    holds_text = False
 
     def __init__(self, path: Path, limited: bool) -> None:
         self._arrow = from_extra("pyarrow", "parquet", "a Parquet file")
@@ -252,22 +328,29 @@ class ParquetTable(Table):
             yield Chunk(range(first, first := first + len(batch)), self._spread(batch), batch)
 
     def rebuilt(self, chunk: Chunk) -> Any:
-        """The chunk's batch, changed only where its columns have been replaced by NumPy arrays."""
+        """The chunk's batch, changed only where its columns have been replaced by ``Moved`` ones."""
         arrow, columns, names, start = self._arrow, chunk.batch.columns, chunk.batch.schema.names, 0
         metadata, changed = dict(self._file.schema_arrow.metadata or {}), dict[str, str]()
         for place, length in enumerate(self._lengths):
             own, start = chunk.columns[start : start + (length or 1)], start + (length or 1)
-            if not any(isinstance(one, np.ndarray) for one in own):
+            if all(isinstance(one, arrow.Array) for one in own):
                 continue
             given = columns[place].type if length is None else columns[place].type.value_type
-            kind = np.dtype(np.float32 if given == arrow.float32() else np.float64)
-            values = np.stack([np.asarray(one, kind) for one in own], 1).ravel()
+            is_whole = all(not isinstance(one, arrow.Array) and one.is_whole for one in own)
+            kind = (
+                given
+                if given == arrow.float32() or (is_whole and given == arrow.bool_() and own[0].kind == "boolean")
+                else arrow.float64()
+            )
+            kind = arrow.int64() if is_whole and arrow.types.is_integer(given) else kind
+            parts = [self.numbers(one) if isinstance(one, arrow.Array) else one.with_codes() for one in own]
+            values = arrow.array(np.stack(parts, 1).ravel(), from_pandas=True).cast(kind, safe=False)
             if length is None:
-                columns[place], changed[names[place]] = arrow.array(values), kind.name
+                columns[place] = values
+                changed |= {} if kind == given else {names[place]: np.dtype(kind.to_pandas_dtype()).name}
             else:
-                columns[place] = arrow.ListArray.from_arrays(
-                    np.arange(0, len(values) + 1, length, dtype=np.int32), values
-                )
+                starts = np.arange(0, len(values) + 1, length, dtype=np.int32)
+                columns[place] = arrow.ListArray.from_arrays(starts, values, mask=columns[place].is_null())
         if (described := self._file.schema_arrow.pandas_metadata) is not None:
             for column in (one for one in described["columns"] if one["field_name"] in changed):
                 column["pandas_type"] = column["numpy_type"] = changed[column["field_name"]]
@@ -277,5 +360,9 @@ class ParquetTable(Table):
     def texts(self, column: Any) -> Sequence[str]:
         return ["" if value is None else str(value) for value in column.to_pylist()]
 
-    def _values(self, column: Any) -> np.ndarray:
+    def numbers(self, column: Any) -> np.ndarray:
         return column.cast(self._arrow.float64(), safe=False).to_numpy(zero_copy_only=False)
+
+    def dtypes(self) -> Sequence[str | None]:
+        types = self._file.schema_arrow.empty_table().to_pandas().dtypes
+        return [str(types[name]) if name in types else None for name in self.names]

@@ -2,20 +2,57 @@
 
 import csv
 import io
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from sw_lightning._atomic import replacing
 from sw_lightning._paths import from_extra
 from sw_lightning.files import _numbers as numbers
+from sw_lightning.files._columns import WHOLE_KINDS
 from sw_lightning.files._lines import OPENERS
 
 _SEPARATORS = {".csv": ",", ".tsv": "\t", ".tab": "\t", ".txt": "\t"}
 _HEADER_BYTES = 128
+
+
+class Moved(NamedTuple):
+    """A feature's new ``values``, with NaN for a gap.
+
+    ``given`` is the column as it was read, and ``codes`` its numbers if some of those stand for a gap, or else NaN.
+    """
+
+    values: np.ndarray
+    kind: str
+    given: Any
+    codes: np.ndarray | float
+
+    @property
+    def is_whole(self) -> bool:
+        return self.kind in WHOLE_KINDS and not (self.values % 1 > 0).any()
+
+    def with_codes(self) -> np.ndarray:
+        return np.where(np.isnan(self.values), self.codes, self.values)
+
+    def cells(self, decimal_commas: bool, escape: Callable[[str], Any]) -> list[str]:
+        """A gap is written as it was, and so are true and false."""
+        gaps = np.isnan(self.values)
+        cells = _number_cells(
+            np.nan_to_num(self.values).astype(np.int64) if self.is_whole else self.values, decimal_commas
+        )
+        if not (gaps.any() or self.kind == "boolean"):
+            return cells
+        return [
+            escape(old) if gap else _truth(new == "1", old) if self.kind == "boolean" and numbers.is_truth(old) else new
+            for old, new, gap in zip(_text_cells(self.given), cells, gaps, strict=True)
+        ]
+
+
+def _truth(value: bool, like: str) -> str:
+    return str(value).upper() if like.isupper() else str(value).lower() if like.islower() else str(value)
 
 
 def as_text(cell: object) -> object:
@@ -63,13 +100,15 @@ def write_table(
     separator: str | None = None,
     decimal_commas: bool = False,
 ) -> int:
-    """A chunk is a list of columns: NumPy arrays of numbers, Arrow arrays, or text."""
+    """A chunk is a list of columns: NumPy arrays of numbers, ``Moved`` features, Arrow arrays, or text."""
     if path.suffix.lower() == ".parquet":
         arrow, titles = (
             from_extra("pyarrow", "parquet", "a Parquet file"),
             [name or str(place + 1) for place, name in enumerate(names)],
         )
-        return write_parquet(path, (arrow.record_batch(list(map(arrow.array, one)), names=titles) for one in chunks))
+        return write_parquet(
+            path, (arrow.record_batch([_as_arrow(arrow, own) for own in one], names=titles) for one in chunks)
+        )
     with replacing(path) as partial:
         escape, rows = (str if raw_text else as_text), 0
         with io.TextIOWrapper(OPENERS.get(path.suffix.lower(), open)(partial, "wb"), "utf-8", newline="") as file:
@@ -80,6 +119,8 @@ def write_table(
                 cells = [
                     _number_cells(one, decimal_commas)
                     if isinstance(one, np.ndarray)
+                    else one.cells(decimal_commas, escape)
+                    if isinstance(one, Moved)
                     else list(map(escape, _text_cells(one)))
                     for one in columns
                 ]
@@ -88,17 +129,22 @@ def write_table(
         return rows
 
 
+def _as_arrow(arrow: Any, column: Any) -> Any:
+    if not isinstance(column, Moved):
+        return arrow.array(column)
+    kind = np.int64 if column.is_whole else column.values.dtype
+    return arrow.array(np.nan_to_num(column.values).astype(kind), mask=np.isnan(column.values))
+
+
 def _number_cells(column: np.ndarray, decimal_commas: bool) -> list[str]:
     cells = column.astype(str).tolist()
     return [cell.replace(".", ",") for cell in cells] if decimal_commas else cells
 
 
 def _text_cells(column: Any) -> Iterable[str]:
-    return (
-        column
-        if isinstance(column, tuple | list)
-        else ("" if cell is None else str(cell) for cell in column.to_pylist())
-    )
+    if isinstance(column, tuple | list):
+        return column
+    return ("" if cell is None else str(cell) for cell in column.to_pylist())
 
 
 def write_parquet(path: Path, batches: Iterator[Any]) -> int:
@@ -108,3 +154,14 @@ def write_parquet(path: Path, batches: Iterator[Any]) -> int:
             writer.write_batch(batch)
             rows += len(batch)
     return rows
+
+
+def write_frames(path: Path, frames: Iterator[Any], raw_text: bool) -> int:
+    """DataFrames with the same columns and types, as one table."""
+    check_output(path)
+    frames = chain([first := next(frames)], frames)
+    if path.suffix.lower() == ".parquet":
+        batch = from_extra("pyarrow", "parquet", "a Parquet file").RecordBatch
+        return write_parquet(path, (batch.from_pandas(frame, preserve_index=False) for frame in frames))
+    chunks = ([own.astype("string").fillna("").tolist() for _, own in frame.items()] for frame in frames)
+    return write_table(path, list(first.columns), chunks, raw_text)

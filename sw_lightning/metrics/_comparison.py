@@ -1,7 +1,7 @@
 """Are two unlabelled sets the same? If not, by how much do they differ, and where?"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -11,18 +11,20 @@ import torch
 from torch import Tensor
 
 from sw_lightning._checks import check_count
+from sw_lightning._gaps import filled, profile_of
 from sw_lightning._gaussians import column_units
 from sw_lightning._numerics import host_double, principal_scores, unit
 from sw_lightning._random import derived_generator, derived_seed, sample_rows
-from sw_lightning.files import Cells, Points, other_columns, read_matched, warn_of_codes
+from sw_lightning.files import ColumnChoice, Points, Sheet, other_columns, read_sheets, warn_of_codes
 from sw_lightning.loss import sliced_wasserstein
-from sw_lightning.metrics._categories import chi_squares, shared_categories
+from sw_lightning.metrics._categories import class_scores, shared_classes, with_classes
 from sw_lightning.metrics._classifier import Accuracy, c2st
 from sw_lightning.metrics._permutations import divisions, p_values, slice_statistics
+from sw_lightning.metrics._precision import at_one_precision
 
 _MOST_ROWS, _MOST_MEMBERSHIPS = 50_000, 2 * 10**9
 _TESTED_SLICES, _TESTED_AXES, _AXIS_ROWS, _FLOOR_DIVISIONS = 64, 32, 2000, 5
-_COLUMN_RATIO, _ENDS = 4.0, 8
+_COLUMN_RATIO, _ENDS, _PATTERN = 4.0, 8, "the pattern of gaps"
 
 
 class ColumnDifference(NamedTuple):
@@ -58,6 +60,7 @@ class Comparison:
         y_ends: The same for ``y``.
         rescaled: Whether columns were rescaled, so that ``sw2`` and ``floor`` are not in the data's own units.
         not_compared: The tables' columns that had no part in it: ids, free text, and words that only one table has.
+        gaps: For each feature that has gaps, their share in the two sets.
     """
 
     sw2: float
@@ -70,6 +73,8 @@ class Comparison:
     rescaled: bool = field(repr=False)
     _clouds: tuple[Tensor, Tensor, int] = field(repr=False)
     not_compared: Sequence[str] = ()
+    gaps: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    _features: str = field(default="components", repr=False)
 
     @property
     def excess(self) -> float:
@@ -78,8 +83,8 @@ class Comparison:
 
     @cached_property
     def classifier(self) -> Accuracy | None:
-        """``c2st`` of the sets, with its interval. It is computed on first use."""
-        return c2st(*self._clouds)
+        """``c2st`` of the sets, categories and gaps included, with its interval. It is computed on first use."""
+        return c2st(*self._clouds, features=self._features)
 
     @property
     def accuracy(self) -> float | None:
@@ -96,13 +101,16 @@ def compare(
     raw_units: bool = False,
     seed: int = 0,
     names: Sequence[str] | None = None,
-    categories: Sequence[Cells] | None = None,
+    choice: ColumnChoice | None = None,
 ) -> Comparison:
     """Test whether two sets of rows come from one law, and measure how far apart they are.
 
-    The test looks along random slices, principal axes, the distance from the centre, and every column. A table's
-    categories count in the test, and not in the distances. Each family gives its largest and its mean statistic, and
-    the least of their p-values is calibrated on the same permutations. So the test is exact, for independent rows.
+    The test looks along random slices, principal axes, the distance from the centre, and every column. Each family
+    gives its largest and its mean statistic, and the least of their p-values is calibrated on the same permutations.
+    So the test is exact, for independent rows.
+
+    A table's categories, times and gaps count in the test, and not in the distances, for which gaps are filled from
+    the pooled rows. A column that one set saved with fewer digits is rounded alike in the other.
 
     Args:
         x: Shape (n, d), images, a DataFrame or a file. At most 50,000 random rows of each set are used.
@@ -113,16 +121,33 @@ def compare(
             that ratio, so that all count. Images are never rescaled.
         seed: Chooses the slices and the divisions.
         names: The columns' names, if the sets do not bring them.
-        categories: For each set, further columns as text, by name. None takes those of two tables.
+        choice: Which columns of tables to read, their kinds, and the codes for a gap.
 
     Raises:
-        ValueError: If a set is empty or not finite, or their columns do not match.
+        ValueError: If a set is empty, an array is not finite, or their columns do not match.
     """
+    sheets = read_sheets([x, y], choice, "all columns")
+    return compare_sheets(sheets, choice or ColumnChoice(), permutations, num_slices, raw_units, seed, names)
+
+
+def compare_sheets(
+    sheets: Sequence[Sheet],
+    choice: ColumnChoice,
+    permutations: int,
+    num_slices: int,
+    raw_units: bool,
+    seed: int,
+    names: Sequence[str] | None = None,
+) -> Comparison:
+    """``compare`` for sets that have been read."""
     check_count("permutations", permutations)
     check_count("num_slices", num_slices)
-    sets = read_matched([x, y])
+    sets = [sheet.rows for sheet in sheets]
     kept = [sample_rows(torch.arange(len(one.points)), _MOST_ROWS, derived_generator(seed, "rows")) for one in sets]
-    pooled, n = torch.cat([one.points.flatten(1)[rows] for one, rows in zip(sets, kept, strict=True)]), len(kept[0])
+    pooled, n = (
+        at_one_precision(*(one.points.flatten(1)[rows] for one, rows in zip(sets, kept, strict=True))),
+        len(kept[0]),
+    )
     if len(pooled) * permutations > _MOST_MEMBERSHIPS:
         raise ValueError(
             f"permutations={permutations:,} is past the limit of {_MOST_MEMBERSHIPS // len(pooled):,} for these sizes"
@@ -130,10 +155,17 @@ def compare(
     titles = list(names or sets[0].columns or map(str, range(1, pooled.shape[1] + 1)))
     if len(titles) != pooled.shape[1]:
         raise ValueError(f"names has {len(titles)} entries, and the sets have {pooled.shape[1]} columns")
-    if not (names or sets[0].columns):  # a table's reader has warned
+    if sheets[0].table is None:  # a table's reader has warned
         warn_of_codes(pooled, titles, "compare")
-    others = categories or [other_columns(one, titles) if sets[0].columns else {} for one in (x, y)]
-    classes, not_compared = shared_categories(others, kept)
+    classes, not_compared = shared_classes([other_columns(sheet, choice) for sheet in sheets], kept)
+    observed, gaps = (
+        pooled,
+        {name: own.numpy() for name, own in zip(titles, pooled.isnan().T, strict=True) if own.any()},
+    )
+    if gaps:
+        pooled = filled(pooled, profile_of(pooled), derived_generator(seed, "gaps"))
+    if len(gaps) > 1:
+        classes[_PATTERN] = np.unique(np.stack(list(gaps.values()), axis=1), axis=0, return_inverse=True)[1].ravel()
     units = torch.ones(1) if raw_units or sets[0].points.ndim > 2 else column_units(pooled, ratio=_COLUMN_RATIO).float()
     pooled = (pooled - pooled.mean(0)) / units
     members = divisions(n, len(pooled) - n, permutations + 1, np.random.default_rng(derived_seed(seed, "divisions")))
@@ -147,8 +179,13 @@ def compare(
     directions = torch.cat([slices[:_TESTED_SLICES], axes])
     families = [*(directions @ pooled.T).split([len(directions) - len(axes), len(axes)]), radii, pooled.T]
     scores = [_standardised(slice_statistics(family.contiguous(), members)) for family in families]
-    if classes:
-        scores.append(_standardised(np.stack([chi_squares(own, members) for own in classes.values()])))
+    clouds = (pooled[:n], pooled[n:], seed)
+    if classes or gaps:
+        scores.append(np.stack([class_scores(own, members) for own in (*classes.values(), *gaps.values())]))
+        mixed = with_classes(pooled, [*classes.values(), *gaps.values()])
+        across = unit(torch.randn(_TESTED_SLICES, mixed.shape[1], generator=derived_generator(seed, "mixed slices")))
+        scores.append(_standardised(slice_statistics(across @ mixed.T, members)))
+        clouds = (mixed[:n], mixed[n:], seed)
     chances = p_values(np.array([summary for one in scores for summary in (one.max(0), one.mean(0))]))
     # Each summary gives some division the least p-value that there is. The other summaries break that tie.
     least = chances.min(0) + chances.mean(0) / (2 * len(members.T))
@@ -159,8 +196,10 @@ def compare(
     ends = [
         rows[side.argsort(descending=True)[:_ENDS]] for rows, side in zip(kept, (along[:n], -along[n:]), strict=True)
     ]
-    columns = _column_differences(pooled, n, np.concatenate(scores[3:]), [*titles, *classes])
-    rescaled, clouds = bool((units != 1).any()), (pooled[:n], pooled[n:], seed)
+    by_column = np.concatenate(scores[3:5])
+    for name, own in zip(gaps, by_column[len(titles) + len(classes) :], strict=True):
+        by_column[titles.index(name)] = np.maximum(by_column[titles.index(name)], own)
+    columns = _column_differences(observed, n, by_column[: len(titles) + len(classes)], [*titles, *classes])
     return Comparison(
         sw2,
         float(np.mean(floors)),
@@ -169,9 +208,11 @@ def compare(
         direction,
         ends[0],
         ends[1],
-        rescaled,
+        bool((units != 1).any()),
         clouds,
         not_compared,
+        {name: (float(own[:n].mean()), float(own[n:].mean())) for name, own in gaps.items()},
+        "columns" if classes or gaps else "components",
     )
 
 
@@ -192,8 +233,12 @@ def _standardised(statistics: np.ndarray) -> np.ndarray:
 
 
 def _column_differences(pooled: Tensor, n: int, scores: np.ndarray, names: Sequence[str]) -> list[ColumnDifference]:
-    shifts = ((pooled[n:].mean(0) - pooled[:n].mean(0)) / pooled.std(0, correction=0).clamp_min(1e-30)).tolist()
-    spreads = (pooled[n:].std(0, correction=0) / pooled[:n].std(0, correction=0)).nan_to_num(1, torch.inf).tolist()
+    def spread(rows: Tensor) -> Tensor:
+        return (rows - rows.nanmean(0)).square().nanmean(0).sqrt()
+
+    pooled = pooled.double()
+    shifts = ((pooled[n:].nanmean(0) - pooled[:n].nanmean(0)) / spread(pooled).clamp_min(1e-30)).nan_to_num().tolist()
+    spreads = (spread(pooled[n:]) / spread(pooled[:n])).nan_to_num(1, torch.inf).tolist()
     shifts, spreads = (own + [math.nan] * (len(names) - len(own)) for own in (shifts, spreads))
     largest = scores.max(0)
     return [

@@ -1,8 +1,10 @@
 """The SW generator."""
 
+import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -95,6 +97,17 @@ class SWGenerator(NetworkModule):
         """Draw ``count`` samples in eval mode, without gradients. No generator means the global seed."""
         check_count("count", count)
         return self._evaluated(self._drawn(count, generator))
+
+    def sample_table(self, count: int, generator: torch.Generator | None = None) -> Any:
+        """``sample`` as a DataFrame that also has the other columns and the gaps of the table that was trained on.
+
+        Raises:
+            ValueError: If it was not trained on a table.
+        """
+        features = self.sample(count, generator)
+        # The generator's state gives the seed, so that its stream stays that of ``sample``.
+        seed = int(torch.randint(2**32, ())) if generator is None else zlib.crc32(generator.get_state().numpy().data)
+        return self.schema.table(features, np.random.default_rng(seed))
 
     def predict_step(self, batch: Any, batch_idx: int = 0) -> Tensor:
         generator = derived_generator(self.seed, "predict", batch_idx, group.rank())

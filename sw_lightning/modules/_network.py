@@ -17,7 +17,7 @@ from sw_lightning._migration import migrate_network_weights
 from sw_lightning._modes import in_eval_mode
 from sw_lightning._numerics import full_precision, tame_padding
 from sw_lightning._random import seeded
-from sw_lightning.files import Schema
+from sw_lightning.files import Schema, limited
 from sw_lightning.loss import LossRecord
 from sw_lightning.modules._base import CloudPair, SWModule
 from sw_lightning.modules._framed_rows import FramedRows
@@ -28,7 +28,7 @@ from sw_lightning.modules._optimizers import UNIT_RATE
 from sw_lightning.modules._rows import of_all_ranks, whole_clouds
 from sw_lightning.rates import ConstantRate, RateRule
 from sw_lightning.slicers import Slicer
-from sw_lightning.stages import Batch, Chain, Examples, Stage
+from sw_lightning.stages import Batch, Chain, Examples, LimitsStage, Stage
 
 _CALIBRATION_ROWS, _MOST_FITTED_ROWS, _ENDLESS_STEPS = 2048, 50_000, 2000
 _VALIDATION_SHARE, _VALIDATION_GAP, _VALIDATION_ROWS = 0.1, 100, 2000
@@ -101,7 +101,8 @@ class NetworkModule(SWModule):
 
     def chain(self) -> Chain:
         """The whole map as plain stages, with the weights that this mode uses. It shares them with the module."""
-        return Chain([*self.before, self._framed_network(), *self.after], fitted=True)
+        limits = [] if self.training or self.schema.limits is None else [LimitsStage(self.schema.limits)]
+        return Chain([*self.before, self._framed_network(), *self.after, *limits], fitted=True)
 
     def _framed_network(self) -> FramedNetwork:
         return FramedNetwork(self.frame, self._network_in_use())
@@ -111,7 +112,8 @@ class NetworkModule(SWModule):
         return self.network if live or self.kept is None or self.kept.step is None else self.kept.network
 
     def forward(self, inputs: Tensor, context: Tensor | None = None) -> Tensor:
-        return self.after(self.frame(self.before(inputs, context), self._network_in_use()))
+        outputs = self.after(self.frame(self.before(inputs, context), self._network_in_use()))
+        return outputs if self.training else limited(outputs, self.schema.limits)
 
     def _given(self, batch: Any) -> Batch:
         """What a loader's batch holds, unchecked."""

@@ -101,10 +101,11 @@ class ResidualTranslator(NetworkModule):
         """Translate rows of shape (n, d), in eval mode and without gradients.
 
         A DataFrame's columns are found by the names in ``schema``, and the result has them in that order. Its
-        kept columns are used if it has them. For other rows, ``context`` may give those.
+        kept columns are used if it has them. For other rows, ``context`` may give those. A gap stays a gap, as NaN.
         """
         context, source = self.schema.context(source) if context is None else context, self.schema.rows(source)
-        return self._evaluated(self._rows("source", source), context).reshape(source.shape).to(source.device)
+        moved = self.schema.across_gaps(self._rows("source", source), lambda rows: self._evaluated(rows, context))
+        return moved.reshape(source.shape).to(source.device)
 
     def predict_step(self, batch: Any, batch_idx: int = 0) -> Tensor:
         if isinstance(batch, Mapping):

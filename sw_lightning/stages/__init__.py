@@ -3,7 +3,7 @@
 from sw_lightning.stages._batch import Batch, Examples, thinning
 from sw_lightning.stages._chain import Chain, Stage
 from sw_lightning.stages._choice import BestOf
-from sw_lightning.stages._columns import ColumnStage, NormalScoresStage
+from sw_lightning.stages._columns import ColumnStage, LimitsStage, NormalScoresStage
 from sw_lightning.stages._discrepancy import Discrepancy
 from sw_lightning.stages._far_values import far_values
 from sw_lightning.stages._harmonizing import HarmonizingMap
@@ -26,6 +26,7 @@ __all__ = [
     "GaussianStage",
     "HarmonizingMap",
     "KeptStage",
+    "LimitsStage",
     "MixtureStage",
     "NormalScoresStage",
     "SharesStage",

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from sw_lightning.files import limited
 from sw_lightning.stages._batch import Batch
 from sw_lightning.stages._chain import Stage
 from sw_lightning.stages._linear import GaussianStage
@@ -89,6 +90,23 @@ class ColumnStage(Stage):
     def forward(self, rows: Tensor) -> Tensor:
         rows = torch.where(self.kinds[0] > 0, torch.maximum(self.functions(rows), self.least), rows)
         return torch.where(self.kinds[1] > 0, rows.round(), rows)
+
+
+class LimitsStage(Stage):
+    """Holds outputs to a ``Schema``'s ``limits``, so that counts are whole and amounts are not negative."""
+
+    name = "limits"
+    limits: Tensor
+
+    def __init__(self, limits: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("limits", limits.clone())
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return limited(rows, self.limits)
+
+    def inverse(self, rows: Tensor) -> Tensor:
+        return rows
 
 
 class NormalScoresStage(Stage):

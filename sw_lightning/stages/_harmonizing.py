@@ -2,16 +2,17 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from sw_lightning._checks import as_points
+from sw_lightning._gaps import Profile, filled, profile_of
 from sw_lightning._gaussians import column_units
 from sw_lightning._numerics import full_precision
 from sw_lightning._random import derived_generator, sample_rows, seeded
-from sw_lightning.files import Schema
+from sw_lightning.files import Schema, limited
 from sw_lightning.stages._batch import Batch
 from sw_lightning.stages._chain import Chain, take_saved_shapes
 from sw_lightning.stages._kept import KeptStage
@@ -52,6 +53,15 @@ class HarmonizingMap(nn.Module):
 
     def _chain(self) -> Chain:
         return Chain([KeptStage(self.schema.levels, free=True), SlicedStage(_MOST_STEPS)])
+
+    def without_gaps(self, rows: Tensor, batches: Tensor, training: Tensor) -> Tensor:
+        """``rows`` (n, d) with their gaps drawn, as ``fit`` needs them. Only ``training`` (n,) is learnt from."""
+        pooled, rows, profiles = profile_of(rows[training]), rows.clone(), list[Profile]()
+        for own in (batches == number for number in range(len(self.chains))):
+            profiles.append(profile_of(rows[own & training], pooled))
+            rows[own] = filled(rows[own], profiles[-1], derived_generator("gaps", len(profiles)))
+        self.schema = replace(self.schema, profiles=[*profiles, pooled])
+        return rows
 
     @torch.no_grad()
     def fit(
@@ -98,9 +108,13 @@ class HarmonizingMap(nn.Module):
     def add(self, name: str, rows: Tensor, context: Tensor) -> None:
         """Fit a new batch to the stored centre. The others keep their maps."""
         index = sample_rows(torch.arange(len(rows)), _BATCH_ROWS, derived_generator("batch"))
+        known, pooled = self.schema.profiles[:-1], self.schema.profiles[-1:]
+        profile = profile_of(rows, *pooled)
         with seeded(self.seed, "harmonize", name):
-            self.chains.append(self._fitted(rows[index], context[index], sliced=True))
-        self.schema = replace(self.schema, batches=[*self.schema.batches, name])
+            whole = filled(rows[index], profile, derived_generator("gaps", name))
+            self.chains.append(self._fitted(whole, context[index], sliced=True))
+        profiles = [*known, profile, *pooled] if pooled else []
+        self.schema = replace(self.schema, batches=[*self.schema.batches, name], profiles=profiles)
 
     def _set_centre(self, moved: dict[int, Tensor], contexts: Sequence[Tensor], reference: int | None) -> None:
         total = sum(map(len, moved.values()))
@@ -131,23 +145,34 @@ class HarmonizingMap(nn.Module):
         moved = rows
         for number, chain in enumerate(self.chains):
             moved = torch.where(batches[:, None] == number, chain(rows), moved)
-        return self.common(moved)
+        return self._finished(moved, rows)
+
+    def _finished(self, moved: Tensor, rows: Tensor) -> Tensor:
+        """A yes or no says who a row is, and is no measurement that a batch shifts. So it is copied."""
+        moved, copied = (
+            limited(self.common(moved), self.schema.limits),
+            [kind == "boolean" for kind in self.schema.kinds],
+        )
+        return torch.where(torch.tensor(copied, device=rows.device), rows, moved) if any(copied) else moved
 
     @torch.no_grad()
     def moved(self, rows: Tensor, batches: Tensor, context: Tensor | None = None) -> Tensor:
-        """The same, but quicker, and using the kept columns (n, k) where they are not NaN."""
+        """The same, but quicker, and using the kept columns (n, k) where they are not NaN. A gap stays NaN."""
         device = self.centre.device
         moved = rows.to(device, torch.float32, copy=True)
         with full_precision(device):
             for number in batches.unique().tolist():
                 for own in (batches == number).nonzero()[:, 0].split(_ROWS_AT_ONCE):
                     given = None if context is None else context[own].to(device)
-                    moved[own] = self.common(self.chains[number](moved[own], given))
+                    moved[own] = self.schema.across_gaps(moved[own], partial(self._of_batch, number, given), number)
         return moved.to(rows.device)
+
+    def _of_batch(self, number: int, context: Tensor | None, rows: Tensor) -> Tensor:
+        return self._finished(self.chains[number](rows, context), rows)
 
     def predict(self, rows: Any, batch: Iterable[object] | None = None) -> Tensor:
         """Harmonise a DataFrame, an AnnData or a file, or an array (n, d) with each row's ``batch``."""
-        points = as_points("rows", self.schema.rows(rows))
+        points = self.schema.new_rows(rows)
         return self.moved(
             points,
             self.schema.numbered_batches(self.schema.batch_cells(rows, batch), len(points)),

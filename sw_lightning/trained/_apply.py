@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +15,18 @@ from sw_lightning._checks import as_tensor, check_count, check_strength
 from sw_lightning._paths import FileName, split_key
 from sw_lightning.color import Look
 from sw_lightning.encoders import Encoder, PCAEncoder, encode_pictures, read_pictures
-from sw_lightning.files import Cells, ColumnChoice, is_picture, map_rows, picture_files, read_photo, write_rows
+from sw_lightning.files import (
+    Cells,
+    ColumnChoice,
+    FarRows,
+    is_picture,
+    limited,
+    map_rows,
+    picture_files,
+    read_photo,
+    write_frames,
+    write_rows,
+)
 from sw_lightning.modules import ResidualTranslator, SWGenerator
 from sw_lightning.stages import HarmonizingMap
 from sw_lightning.trained._picture_output import as_images, wants_pictures, write_pictures
@@ -75,21 +87,27 @@ def apply(
             recoloured = (model(read_photo(file), strength, keep_luminance).image() for file in files.values())
             return write_pictures(output, list(files), recoloured, bar)
         translator, share = model.to(device), 1.0 if strength is None else strength
+        far, limits = FarRows(model.schema.ranges, model.schema.names), model.schema.limits
 
         def translate(rows: np.ndarray, cells: Cells | None = None) -> np.ndarray:
             moved = _moved(translator, rows, cells or {}).numpy()
-            if not np.isfinite(moved).all():
+            far.see(rows)
+            if not (np.isfinite(moved) | np.isnan(rows)).all():
                 raise ValueError(
                     f"some of the rows after row {bar.n} translate to values that are not finite; check their units"
                 )
-            return moved if share == 1 else rows + share * (moved - rows)
+            if share in (0, 1):
+                return moved if share else rows
+            return limited(torch.from_numpy(rows + share * (moved - rows)), limits).numpy()
 
         if path.is_dir() or is_picture(path):
             return _translate_pictures(saved, translate, path, output, device, bar)
         on_start = partial(setattr, bar, "total")
-        return map_rows(
+        count = map_rows(
             source, output, _counted(translate, bar), model.schema, choice, raw_text=raw_text, on_start=on_start
         )
+    far.warn()
+    return count
 
 
 def _moved(model: ResidualTranslator | HarmonizingMap, rows: np.ndarray, cells: Cells) -> Tensor:
@@ -127,9 +145,9 @@ def _check_arguments(
 
 
 def _counted(function: RowMap, bar: tqdm) -> RowMap:
-    def counting(rows: np.ndarray, *cells: Cells) -> np.ndarray:
-        result = function(rows, *cells)
-        bar.update(len(rows))
+    def counting(*given: Any) -> np.ndarray:
+        result = function(*given)
+        bar.update(len(result))
         return result
 
     return counting
@@ -147,11 +165,12 @@ def _generate(
     saved: SavedRun, model: SWGenerator, output: Path, count: int, seed: int, raw_text: bool, bar: tqdm
 ) -> int:
     generator = torch.Generator().manual_seed(seed)
-    chunks = (
-        model.sample(min(_SAMPLES_AT_ONCE, count - start), generator).cpu()
-        for start in range(0, count, _SAMPLES_AT_ONCE)
-    )
-    bar.total = count
+    sizes, bar.total = (min(_SAMPLES_AT_ONCE, count - start) for start in range(0, count, _SAMPLES_AT_ONCE)), count
+    if model.schema.completion is not None and output.suffix.lower() != ".npy" and not wants_pictures(output):
+        return write_frames(
+            output, map(_counted(partial(model.sample_table, generator=generator), bar), sizes), raw_text
+        )
+    chunks = (model.sample(size, generator).cpu() for size in sizes)
     if not wants_pictures(output):
         return write_rows(
             output,

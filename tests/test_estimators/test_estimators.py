@@ -177,7 +177,7 @@ def test_the_report_hides_nothing():
     rng = np.random.default_rng(0)
     source, target = (pd.DataFrame(rng.poisson(mean, (700, 3)), columns=list("abc")) for mean in (6, 6.1))
     target.loc[5, "b"] = 10**6
-    summary = Translator(preset="standard", **QUICK).fit(source, target).summary_
+    summary = Translator(preset="standard", kinds=["none"], **QUICK).fit(source, target).summary_
     assert summary["c2st"] == summary["c2st_columns"] > 0.7 and summary["c2st_components"] < summary["c2st"]
     said = str(Report.read(summary))
     assert "1,000,000 in column b" in said and "worse than the untranslated rows in C2ST" in said
