@@ -35,6 +35,7 @@ nav:
       - how-to/python.md
       - how-to/identity.md
       - how-to/data.md
+      - how-to/tables.md
       - how-to/pictures.md
       - how-to/callback.md
       - how-to/loss.md
