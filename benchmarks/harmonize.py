@@ -174,7 +174,8 @@ def ages(folder: Path, name: str, seed: int) -> Found:
 def faces(folder: Path, name: str, seed: int) -> Found:
     latents, gender, age = (np.load(folder / f"face_latents/{part}.npy") for part in ("latents", "gender", "age"))
     table, age = pd.DataFrame(latents.astype(np.float32)).add_prefix("x").assign(kind=gender), age.ravel()
-    held, quarter = held_out(len(table), seed), held_out(len(table), seed + 100)
+    # NumPy's seed 0 shuffled the file, and would sort it by age again.
+    held, quarter = held_out(len(table), seed + 1), held_out(len(table), seed + 101)
     young, old = (
         (age >= 17) & (age <= 39) & ((gender == "female") | quarter),
         (age >= 40) & ((gender == "male") | quarter),
