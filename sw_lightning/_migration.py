@@ -13,10 +13,8 @@ CHECKPOINT_KEY = "sw_lightning"
 def earlier_settings(recipe: str, version: int) -> dict[str, object]:
     """The values of later flags that give a config of this format the meaning that it had."""
     first = {"raw_units": True} if version < 2 and recipe in ("flow", "sweep") else {}
-    second: dict[str, object] = {"demo": "gaussian"} | (
-        {"kinds": ["none"]} if recipe in ("translate", "generate") else {}
-    )
-    return first | (second if version < 3 else {})
+    second = {"kinds": ["none"]} if recipe in ("translate", "generate") else {}
+    return {**first, **second, "demo": "gaussian"} if version < 3 else {}
 
 
 def check_format(what: str, version: int) -> None:

@@ -134,7 +134,7 @@ class Table:
             cells = [column[row] for row in rows] if isinstance(column, tuple) else self.texts(column.take(rows))
             plain = self.without_codes(cells, places[at]) if gaps else cells
             wrong = {cell for cell in set(plain) if not (gaps and numbers.is_missing(cell))}
-            faults += islice(((row, at, cell) for row, cell in zip(rows, plain, strict=True) if cell in wrong), 1)
+            faults += islice(((int(row), at, cell) for row, cell in zip(rows, plain, strict=True) if cell in wrong), 1)
         if faults:
             row, at, cell = min(faults)
             more = f"name it with --missing, give --kinds {self.title(places[at])}=category, " * gaps
