@@ -10,8 +10,6 @@ from sw_lightning.transport._matching import Matching
 
 # Below this, waking a thread costs more than it saves.
 _VALUES_PER_THREAD = 2**15
-# Longer rows leave too few bits of a 32-bit key for the value.
-_LONGEST_FOR_SHORT_KEYS = 2**15
 _INTEGERS: dict[int, np.ndarray] = {4: np.empty(0, np.int32), 8: np.empty(0, np.int64)}
 _EQUAL_WEIGHTS = np.empty((1, 0))
 
@@ -26,9 +24,9 @@ def solve_in_place(a: Tensor, b: Tensor, matching: Matching, a_gradient: bool, b
     """Return each row's W_p^p. Contiguous ``a`` and ``b`` are overwritten with their gradients where asked."""
     left, right = a.numpy().reshape(-1, a.shape[-1]), b.numpy().reshape(-1, b.shape[-1])
     rows, costs = len(left), np.empty(len(left), left.dtype)
-    parts, types = _parts(left.size + right.size, rows), _key_types(left, max(a.shape[-1], b.shape[-1]))
+    parts, like = _parts(left.size + right.size, rows), _INTEGERS[left.itemsize]
     problem = (left, right, *_weights(matching), float(matching.p), (a_gradient, b_gradient), costs)
-    in_parts(lambda part: solve_rows(*problem, rows * part // parts, rows * (part + 1) // parts, *types), parts)
+    in_parts(lambda part: solve_rows(*problem, rows * part // parts, rows * (part + 1) // parts, like), parts)
     return torch.from_numpy(costs.reshape(a.shape[:-1]))
 
 
@@ -44,7 +42,7 @@ def solve_narrow(
     parts = _parts(pairs * len(slices) * sum(points), max(pairs, len(slices)))
     # Threads share out the pairs or, if those are few, the slices, each with sums of its own.
     sums = 1 if pairs >= 4 * parts or pairs % parts == 0 else parts
-    costs, types = np.zeros((sums, pairs)), _key_types(slices, max(points))
+    costs, like = np.zeros((sums, pairs)), _INTEGERS[slices.itemsize]
     slopes = [
         np.zeros((sums, pairs, *c.shape[1:]) if need else (sums, 0, 0, 0), c.dtype)
         for c, need in zip(clouds, needed, strict=True)
@@ -54,7 +52,7 @@ def solve_narrow(
     def work(part: int) -> None:
         own, span = (0, (pairs * part // parts, pairs * (part + 1) // parts)) if sums == 1 else (part, (0, pairs))
         share = slices[len(slices) * own // sums : len(slices) * (own + 1) // sums]
-        solve_clouds(*clouds, share, *settings, costs[own], slopes[0][own], slopes[1][own], *span, *types)
+        solve_clouds(*clouds, share, *settings, costs[own], slopes[0][own], slopes[1][own], *span, like)
 
     in_parts(work, parts)
     cost = torch.from_numpy((costs.sum(0) / len(slices)).reshape(x.shape[:-2])).to(x.dtype)
@@ -68,22 +66,18 @@ def solve_narrow(
 def sorted_rows(values: Tensor) -> Tensor:
     rows = values.detach().clone(memory_format=torch.contiguous_format)
     flat = rows.view(-1, rows.shape[-1]).numpy()
-    sort_rows(flat, np.empty((0, 0), np.uint32), *_key_types(flat, flat.shape[1]))
+    sort_rows(flat, np.empty((0, 0), np.uint32), _INTEGERS[flat.itemsize])
     return rows
 
 
 def row_orders(values: Tensor) -> Tensor:
     flat = values.detach().contiguous().view(-1, values.shape[-1]).numpy()
-    sort_rows(flat, orders := np.empty(flat.shape, np.uint32), *_key_types(flat, flat.shape[1]))
+    sort_rows(flat, orders := np.empty(flat.shape, np.uint32), _INTEGERS[flat.itemsize])
     return torch.from_numpy(orders.astype(np.int64)).view(values.shape)
 
 
 def _parts(values: int, most: int) -> int:
     return max(1, min(torch.get_num_threads(), values // _VALUES_PER_THREAD, most))
-
-
-def _key_types(values: np.ndarray, longest: int) -> tuple[np.ndarray, np.ndarray]:
-    return _INTEGERS[values.itemsize if longest <= _LONGEST_FOR_SHORT_KEYS else 8], _INTEGERS[values.itemsize]
 
 
 def _weights(matching: Matching) -> list[np.ndarray]:

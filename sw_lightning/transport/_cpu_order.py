@@ -2,7 +2,8 @@
 
 For the order, each value is rounded and packed with its index into one key. The rounding is fine near the row's median
 and ever coarser in its tails, so that outliers cannot crowd the rest into a few keys. The few neighbours that rounded
-alike and are out of order are put right afterwards.
+alike and are out of order are put right afterwards. A long row would leave too few bits of a key for the value, so it
+is first dealt into buckets, which also fit the cache.
 """
 
 import numpy as np
@@ -17,6 +18,7 @@ _LEVEL_BITS = 23 + _OCTAVE_BITS
 _BITS_OF_ONE = 0x3F800000
 _SAMPLE = 8
 _LONGEST_INSERTION = 24
+_LONGEST_WHOLE_ROW, _ROW_PER_BUCKET = 2**15, 1024
 
 
 @inlined
@@ -50,19 +52,22 @@ def order_row(
     """
     count = len(values)
     centre, spread = _bulk(values, ascending)
-    mask = _sort_rounded(values, centre, spread, keys, result)
-    for i in range(count):
-        order[i] = result[i] & mask
-    for i in range(count):
-        ascending[i] = values[order[i]]
-    runs = _mend(ascending, order, result, mask, np.intp(0), count, spare, np.intp(0))
+    if count > _LONGEST_WHOLE_ROW:
+        runs = _deal(values, centre, spread, ascending, order, keys, result, spare)
+    else:
+        mask = _sort_rounded(values, centre, spread, keys, result)
+        for i in range(count):
+            order[i] = result[i] & mask
+        for i in range(count):
+            ascending[i] = values[order[i]]
+        runs = _mend(ascending, order, result, mask, np.intp(0), count, spare, np.intp(0))
     while runs:
         runs -= 2
         start, end = np.intp(spare[1, runs]), np.intp(spare[1, runs + 1])
         part, places = ascending[start:end], order[start:end]
-        low = high = part[0]
-        for value in part:
-            low, high = min(low, value), max(high, value)
+        low, high = _ends(part, keys)
+        if low == high:
+            continue
         if not 0 < np.float32(8 / (high - low)) < np.inf:  # not finite, or too close to tell apart
             _shell_sort(part, places)
             continue
@@ -71,8 +76,75 @@ def order_row(
             keys[i] = places[result[i] & mask]
         for i in range(len(part)):
             places[i] = keys[i]
-            part[i] = values[places[i]]
+        copied = keys.view(part.dtype)
+        for i in range(len(part)):
+            copied[i] = part[result[i] & mask]
+        for i in range(len(part)):
+            part[i] = copied[i]
         runs = _mend(ascending, order, result, mask, start, end, spare, runs)
+
+
+@inlined
+def _ends(values: np.ndarray, room: np.ndarray) -> tuple[float, float]:
+    """The least and the greatest value. They are found as integers, whose minimum vectorises."""
+    bits = values.view(room.dtype)
+    low = high = _flipped(bits, 0)
+    for i in range(len(bits)):
+        low, high = min(low, _flipped(bits, i)), max(high, _flipped(bits, i))
+    room[0], room[1] = low, high
+    room[0], room[1] = _flipped(room, 0), _flipped(room, 1)
+    return room.view(values.dtype)[0], room.view(values.dtype)[1]
+
+
+@inner
+def _deal(
+    values: np.ndarray,
+    centre: float,
+    spread: float,
+    ascending: np.ndarray,
+    order: np.ndarray,
+    places: np.ndarray,
+    buckets: np.ndarray,
+    spare: np.ndarray,
+) -> int:
+    """A stable counting sort by the coarsest bits. It puts the buckets on the stack, and returns the stack's length."""
+    half, dropped = 1, _LEVEL_BITS
+    while 2 * half * _ROW_PER_BUCKET < len(values):
+        half, dropped = 2 * half, dropped - 1
+    origin, scale = _origin_and_scale(values, centre, spread)
+    for i in range(len(values)):
+        buckets[i] = half + _level(np.float32((values[i] - origin) * scale), np.int32(dropped))
+    for bucket in range(2 * half):
+        places[bucket] = 0
+    for i in range(len(values)):
+        places[np.uint32(buckets[i])] += 1
+    start = runs = np.intp(0)
+    for bucket in range(2 * half):
+        end = start + places[bucket]
+        if end - start > 1:
+            spare[1, runs], spare[1, runs + 1] = start, end
+            runs += 2
+        places[bucket], start = start, end
+    for i in range(len(values)):
+        bucket = np.uint32(buckets[i])
+        place = np.uint32(places[bucket])
+        ascending[place], order[place], places[bucket] = values[i], i, place + 1
+    return runs
+
+
+@inlined
+def _origin_and_scale(values: np.ndarray, centre: float, spread: float) -> tuple[float, float]:
+    origin, scale = values.dtype.type(centre), values.dtype.type(1 / spread)
+    if not (0 < scale < np.inf and abs(origin) < np.inf):
+        origin, scale = values.dtype.type(0), values.dtype.type(1)
+    return origin, scale
+
+
+@inlined
+def _level(distance: np.float32, dropped: np.int32) -> np.int32:
+    bits = np.int32(np.float32(abs(distance) + np.float32(1)).view(np.int32) - np.int32(_BITS_OF_ONE))
+    level = np.int32(min(bits, np.int32((1 << _LEVEL_BITS) - 1)) >> dropped)
+    return np.int32(-level) if distance < 0 else level
 
 
 @inlined
@@ -99,14 +171,9 @@ def _sort_rounded(values: np.ndarray, centre: float, spread: float, keys: np.nda
     while 1 << index_bits < len(values):
         index_bits += 1
     dropped, shift = np.int32(max(0, _LEVEL_BITS + index_bits + 1 - 8 * keys.itemsize)), key_type(index_bits)
-    origin, scale = values.dtype.type(centre), values.dtype.type(1 / spread)
-    if not (0 < scale < np.inf and abs(origin) < np.inf):
-        origin, scale = values.dtype.type(0), values.dtype.type(1)
+    origin, scale = _origin_and_scale(values, centre, spread)
     for i in range(len(values)):
-        distance = np.float32((values[i] - origin) * scale)
-        bits = np.int32(np.float32(abs(distance) + np.float32(1)).view(np.int32) - np.int32(_BITS_OF_ONE))
-        level = np.int32(min(bits, np.int32((1 << _LEVEL_BITS) - 1)) >> dropped)
-        keys[i] = key_type(key_type(np.int32(-level) if distance < 0 else level) << shift) | key_type(i)
+        keys[i] = key_type(key_type(_level(np.float32((values[i] - origin) * scale), dropped)) << shift) | key_type(i)
     sort_into(keys, len(values), result)
     return (1 << index_bits) - 1
 

@@ -1,6 +1,6 @@
 """The compiled loops over rows: sort both, match them, and put the gradient back in the points' order.
 
-``like`` is an empty array of the keys' type, and ``bits`` one of integers as wide as the values. Weights have one row
+``like`` is an empty array of the keys' type, which is integers as wide as the values. Weights have one row
 for each pair of clouds, which is empty if they are equal.
 """
 
@@ -37,7 +37,6 @@ def _solve_row(
     p: float,
     needed: tuple[bool, bool],
     room: Room,
-    bits: np.ndarray,
 ) -> float:
     keys, result, spare, ascending, orders, steps = room
     for side in range(2):
@@ -46,7 +45,7 @@ def _solve_row(
         if needed[side] or len(weights):
             order_row(row, ranked, order, keys, result, spare)
         else:
-            sort_row(row.view(bits.dtype), ranked.view(bits.dtype), keys.view(bits.dtype), result.view(bits.dtype))
+            sort_row(row.view(keys.dtype), ranked.view(keys.dtype), keys, result)
         if steps.shape[2]:
             line_up(ranked, order, weights, steps[side])
     left, right = ascending[0, : len(a)], ascending[1, : len(b)]
@@ -75,13 +74,12 @@ def solve_rows(
     start: int,
     end: int,
     like: np.ndarray,
-    bits: np.ndarray,
 ) -> None:
     """Fill ``costs[start:end]``. Those rows of ``a`` and ``b`` become their gradients, where needed."""
     room = _room(a.shape[1], b.shape[1], a, like, _is_by_mass(a.shape[1], b.shape[1], a_weights, b_weights))
     for row in range(start, end):
         left, right = a_weights[row * len(a_weights) // len(a)], b_weights[row * len(b_weights) // len(a)]
-        costs[row] = _solve_row(a[row], b[row], left, right, p, needed, room, bits)
+        costs[row] = _solve_row(a[row], b[row], left, right, p, needed, room)
 
 
 @inner_sums
@@ -115,7 +113,6 @@ def solve_clouds(
     start: int,
     end: int,
     like: np.ndarray,
-    bits: np.ndarray,
 ) -> None:
     """Add the costs and gradients of pairs ``start`` to ``end``, summed over the slices, for clouds of few features.
 
@@ -128,7 +125,7 @@ def solve_clouds(
         for direction in directions:
             _project(direction, x[pair], a)
             _project(direction, y[pair], b)
-            costs[pair] += _solve_row(a, b, left, right, p, needed, room, bits)
+            costs[pair] += _solve_row(a, b, left, right, p, needed, room)
             if needed[0]:
                 _spread(direction, a, x_slopes[pair])
             if needed[1]:
@@ -136,12 +133,12 @@ def solve_clouds(
 
 
 @compiled
-def sort_rows(values: np.ndarray, orders: np.ndarray, like: np.ndarray, bits: np.ndarray) -> None:
+def sort_rows(values: np.ndarray, orders: np.ndarray, like: np.ndarray) -> None:
     """Fill ``orders`` with each row's stable order or, if it is empty, sort the rows in place."""
     keys, result, spare, ascending, _, _ = _room(values.shape[1], 0, values, like, False)
     for index in range(len(values)):
         if len(orders):
             order_row(values[index], ascending[0], orders[index], keys, result, spare)
         else:
-            row = values[index].view(bits.dtype)
-            sort_row(row, row, keys.view(bits.dtype), result.view(bits.dtype))
+            row = values[index].view(keys.dtype)
+            sort_row(row, row, keys, result)

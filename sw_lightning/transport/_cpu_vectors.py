@@ -8,6 +8,7 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
@@ -39,7 +40,14 @@ class _Vectors:
 
     def ordered(self, a: Any, b: Any) -> tuple[Any, Any]:
         less = self._builder.icmp_signed("<", a, b)
-        return self._builder.select(less, a, b), self._builder.select(less, b, a)
+        low = self._builder.select(less, a, b)
+        return low, self._xor_of_three(a, b, low) if VECTOR_BYTES == 64 else self._builder.select(less, b, a)
+
+    def _xor_of_three(self, *vectors: Any) -> Any:
+        """It gives the maximum from the minimum. Intel has one port for those at 512 bits, and two for logic."""
+        name, table = f"llvm.x86.avx512.pternlog.{'d' if self._item_bytes == 4 else 'q'}.512", ir.IntType(32)(0x96)
+        kind = ir.FunctionType(self._type, [self._type] * 3 + [table.type])
+        return self._builder.call(cgutils.get_or_insert_function(self._builder.module, kind, name), [*vectors, table])
 
     def shuffle(self, a: Any, b: Any, source: Callable[[int], int]) -> Any:
         """Lane i takes element ``source(i)`` of ``a`` followed by ``b``."""

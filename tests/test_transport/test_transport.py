@@ -52,7 +52,7 @@ def test_invariant_to_order_translation_and_splitting(backend, a, b, p, shift, s
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("count", [1, 2, 17, 60, 70, 90, 110, 140, 256, 257, 1000, 3100, 8400, 32_769])
+@pytest.mark.parametrize("count", [1, 2, 17, 60, 70, 90, 110, 140, 256, 257, 1000, 3100, 8400, 32_769, 150_000])
 def test_the_sort_agrees_with_numpy(dtype, count):
     rows = np.random.default_rng(count).standard_normal((11, count)).astype(dtype)
     rows[1], rows[2], rows[3], rows[4] = rows[1].round(1), 7, rows[3] * 1e-3 + 1e3, np.sort(rows[4])[::-1]
@@ -65,7 +65,7 @@ def test_the_sort_agrees_with_numpy(dtype, count):
 
 
 @BACKENDS
-@pytest.mark.parametrize("sizes", [(300, 300), (300, 7)])
+@pytest.mark.parametrize("sizes", [(300, 300), (300, 7), (40_000, 40_000)])
 @pytest.mark.parametrize("side", [0, 1])
 def test_nan_reaches_its_own_row_only(backend, sizes, side):
     rows = [torch.randn(2, size) for size in sizes]
