@@ -9,6 +9,9 @@ from functools import cache
 import torch
 
 _Task = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+# Making a C callback takes longer than a small job does, so there is one, which finds its job here.
+_jobs: dict[int, Callable[[], None]] = {}
+_run_job = _Task(lambda key: _jobs[key]())
 
 
 def in_parts(work: Callable[[int], None], parts: int) -> None:
@@ -17,7 +20,7 @@ def in_parts(work: Callable[[int], None], parts: int) -> None:
         return work(0)
     waiting, errors = iter(range(parts)), list[BaseException]()
 
-    def drain(_: object = None) -> None:
+    def drain() -> None:
         try:
             for part in waiting:
                 work(part)
@@ -25,7 +28,11 @@ def in_parts(work: Callable[[int], None], parts: int) -> None:
             errors.append(error)
 
     if (run_team := _torchs_team()) is not None:
-        run_team(_Task(drain), None, torch.get_num_threads(), 0)
+        _jobs[id(drain)] = drain
+        try:
+            run_team(_run_job, id(drain), torch.get_num_threads(), 0)
+        finally:
+            del _jobs[id(drain)]
     else:
         helpers = [_pool(os.getpid()).submit(drain) for _ in range(parts - 1)]
         drain()

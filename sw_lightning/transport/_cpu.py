@@ -37,15 +37,15 @@ def solve_narrow(
 
     BLAS would spend longer on so few features than this.
     """
-    clouds = [np.ascontiguousarray(c.detach().numpy().reshape(-1, *c.shape[-2:]).swapaxes(1, 2)) for c in (x, y)]
-    slices, pairs, points = np.ascontiguousarray(directions.numpy()), len(clouds[0]), (x.shape[-2], y.shape[-2])
-    parts = _parts(pairs * len(slices) * sum(points), max(pairs, len(slices)))
+    clouds = [np.ascontiguousarray(one.numpy(force=True)).reshape(-1, *one.shape[-2:]) for one in (x, y)]
+    slices, pairs = np.ascontiguousarray(directions.numpy()), len(clouds[0])
+    parts = _parts(pairs * len(slices) * (clouds[0].shape[1] + clouds[1].shape[1]), max(pairs, len(slices)))
     # Threads share out the pairs or, if those are few, the slices, each with sums of its own.
     sums = 1 if pairs >= 4 * parts or pairs % parts == 0 else parts
-    costs, like = np.zeros((sums, pairs)), _INTEGERS[slices.itemsize]
+    costs, like = np.empty((sums, pairs)), _INTEGERS[slices.itemsize]
     slopes = [
-        np.zeros((sums, pairs, *c.shape[1:]) if need else (sums, 0, 0, 0), c.dtype)
-        for c, need in zip(clouds, needed, strict=True)
+        np.empty((sums, *(one.shape if need else (0, 0, 0))), one.dtype)
+        for one, need in zip(clouds, needed, strict=True)
     ]
     settings = (*_weights(matching), float(matching.p), tuple(needed))
 
@@ -55,11 +55,12 @@ def solve_narrow(
         solve_clouds(*clouds, share, *settings, costs[own], slopes[0][own], slopes[1][own], *span, like)
 
     in_parts(work, parts)
-    cost = torch.from_numpy((costs.sum(0) / len(slices)).reshape(x.shape[:-2])).to(x.dtype)
-    totals = [(total[0] if sums == 1 else total.sum(0)).swapaxes(1, 2) for total in slopes]
-    return cost, [
-        torch.from_numpy(total if x.ndim > 2 else total[0]) if need else None
-        for total, need in zip(totals, needed, strict=True)
+    for parts_of_one in (costs, *slopes):
+        for other in parts_of_one[1:]:
+            parts_of_one[0] += other
+    return torch.from_numpy((costs[0] / len(slices)).astype(slices.dtype).reshape(x.shape[:-2])), [
+        torch.from_numpy(total[0].reshape(cloud.shape)) if need else None
+        for total, cloud, need in zip(slopes, (x, y), needed, strict=True)
     ]
 
 

@@ -32,9 +32,20 @@ def sort_row(bits: np.ndarray, ascending: np.ndarray, keys: np.ndarray, result: 
     """Sort floats into ``ascending``. All four arrays are integers of the floats' width."""
     for i in range(len(bits)):
         keys[i] = _flipped(bits, i)
-    sort_into(keys, len(bits), result)
+    if _is_sorted(keys[: min(_SAMPLE, len(bits))]) and _is_sorted(keys[: len(bits)]):  # as a law's quantiles are
+        result = keys
+    else:
+        sort_into(keys, len(bits), result)
     for i in range(len(bits)):
         ascending[i] = _flipped(result, i)
+
+
+@inlined
+def _is_sorted(keys: np.ndarray) -> bool:
+    falls, later = False, keys[1:]
+    for i in range(len(later)):
+        falls |= keys[i] > later[i]
+    return not falls
 
 
 @inner

@@ -98,6 +98,23 @@ def _spread(direction: np.ndarray, slopes: np.ndarray, totals: np.ndarray) -> No
             total[i] += factor * slopes[i]
 
 
+@inner
+def _as_columns(rows: np.ndarray, columns: np.ndarray, has_gradient: bool) -> None:
+    """``columns`` (2, d, points) gets the cloud, and zeros for the sum of its gradients."""
+    for feature in range(rows.shape[1]):
+        for i in range(len(rows)):
+            columns[0, feature, i] = rows[i, feature]
+        for i in range(len(rows) if has_gradient else 0):
+            columns[1, feature, i] = 0
+
+
+@inner
+def _as_rows(columns: np.ndarray, rows: np.ndarray) -> None:
+    for feature in range(len(columns)):
+        for i in range(len(rows)):
+            rows[i, feature] = columns[feature, i]
+
+
 @compiled
 def solve_clouds(
     x: np.ndarray,
@@ -114,22 +131,31 @@ def solve_clouds(
     end: int,
     like: np.ndarray,
 ) -> None:
-    """Add the costs and gradients of pairs ``start`` to ``end``, summed over the slices, for clouds of few features.
+    """Fill in the costs and gradients of pairs ``start`` to ``end``, summed over the slices, for few features.
 
-    Each slice is projected, solved and spread back while it is in the cache. Clouds and slopes are (pairs, d, points).
+    Each slice is projected, solved and spread back while it is in the cache. Clouds and slopes are (pairs, points, d).
     """
-    a, b = np.empty(x.shape[2], x.dtype), np.empty(y.shape[2], x.dtype)
-    room = _room(len(a), len(b), a, like, _is_by_mass(len(a), len(b), a_weights, b_weights))
+    (_, n, dim), m = x.shape, y.shape[1]
+    a, b = np.empty(n, x.dtype), np.empty(m, x.dtype)
+    x_columns, y_columns = np.empty((2, dim, n), x.dtype), np.empty((2, dim, m), x.dtype)
+    room = _room(n, m, a, like, _is_by_mass(n, m, a_weights, b_weights))
     for pair in range(start, end):
         left, right = a_weights[pair * len(a_weights) // len(x)], b_weights[pair * len(b_weights) // len(x)]
+        _as_columns(x[pair], x_columns, needed[0])
+        _as_columns(y[pair], y_columns, needed[1])
+        costs[pair] = 0
         for direction in directions:
-            _project(direction, x[pair], a)
-            _project(direction, y[pair], b)
+            _project(direction, x_columns[0], a)
+            _project(direction, y_columns[0], b)
             costs[pair] += _solve_row(a, b, left, right, p, needed, room)
             if needed[0]:
-                _spread(direction, a, x_slopes[pair])
+                _spread(direction, a, x_columns[1])
             if needed[1]:
-                _spread(direction, b, y_slopes[pair])
+                _spread(direction, b, y_columns[1])
+        if needed[0]:
+            _as_rows(x_columns[1], x_slopes[pair])
+        if needed[1]:
+            _as_rows(y_columns[1], y_slopes[pair])
 
 
 @compiled

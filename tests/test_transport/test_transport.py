@@ -54,12 +54,13 @@ def test_invariant_to_order_translation_and_splitting(backend, a, b, p, shift, s
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("count", [1, 2, 17, 60, 70, 90, 110, 140, 256, 257, 1000, 3100, 8400, 32_769, 150_000])
 def test_the_sort_agrees_with_numpy(dtype, count):
-    rows = np.random.default_rng(count).standard_normal((11, count)).astype(dtype)
+    rows = np.random.default_rng(count).standard_normal((13, count)).astype(dtype)
     rows[1], rows[2], rows[3], rows[4] = rows[1].round(1), 7, rows[3] * 1e-3 + 1e3, np.sort(rows[4])[::-1]
     rows[5, 0], rows[6, -1], rows[7] = 1e30, -np.inf, rows[7] * 1e-40
     rows[8], rows[9], rows[10, count // 2 :] = rows[8].round() + 1e-5 * rows[0], rows[9] * np.exp(12 * rows[0]), 0
+    rows[11], rows[12, :-1] = np.sort(rows[11]), np.sort(rows[12, :-1])
     given = torch.tensor(rows, requires_grad=True)
-    sorted_rows(given).backward(torch.arange(count).expand(11, -1))
+    sorted_rows(given).backward(torch.arange(count).expand(13, -1))
     assert np.array_equal(given.grad.argsort(), rows.argsort(kind="stable"))
     assert np.array_equal(sorted_rows(given.detach()), np.sort(rows))
 
