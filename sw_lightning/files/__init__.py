@@ -27,7 +27,7 @@ from sw_lightning.files._schema import Schema, matched_clouds
 from sw_lightning.files._streams import map_file, map_rows, write_rows
 from sw_lightning.files._survey import surveyed
 from sw_lightning.files._tables import is_table
-from sw_lightning.files._whole_rows import as_fitted, completion_of, drawn_classes
+from sw_lightning.files._whole_rows import as_fitted, completion_of, drawn_classes, with_lists
 from sw_lightning.files._writers import as_text, check_output, write_frames
 
 # Only these are public. The other names above are for the package's own layers.

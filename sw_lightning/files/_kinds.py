@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,12 +16,12 @@ _JUDGED_ROWS, _MOST_CLASSES, _MOST_CODES, _MOST_DECIMALS = 20_000, 1000, 50, 6
 
 
 class Column(NamedTuple):
-    """A column that is no feature. A gap among its ``cells`` is empty, and ``dtype`` is pandas' name for its type."""
+    """A column that is no feature. A gap among its ``cells`` is empty, and ``dtype`` is its pandas type."""
 
     name: str
     kind: str
     cells: Sequence[str]
-    dtype: str | None = None
+    dtype: Any = None
 
 
 def feature_names(sheet: Sheet) -> list[str]:
@@ -33,30 +33,29 @@ def feature_names(sheet: Sheet) -> list[str]:
 
 def feature_kinds(sheet: Sheet, choice: ColumnChoice) -> list[str]:
     """The kind of each feature. An array's are real, unless ``choice`` says otherwise."""
-    points, names = sheet.rows.points.flatten(1), feature_names(sheet)
-    kinds = (
-        ["real"] * len(names)
-        if sheet.table is None or not choice.infers_kinds
-        else list(map(_kind_of_numbers, points.T.numpy()))
-    )
-    if sheet.table is None or sheet.roles is None:
+    table, names = sheet.table, feature_names(sheet)
+    if table is None:
         given = choice.given_kinds(names)
-    else:
-        given = {
-            place: kind
-            for at, kind in choice.given_kinds(sheet.table.names).items()
-            for place, name in enumerate(names)
-            if numbers.folded(name) == numbers.folded(sheet.table.title(at))
-        }
-    return [given.get(place, kind) for place, kind in enumerate(kinds)]
+        return [given.get(place, "real") for place in range(len(names))]
+    given, kinds = choice.given_kinds(table.names), []
+    # Names that are matched by position find no column here.
+    places = {numbers.folded(table.title(place)): place for place in range(len(table.names))}
+    for name, values in zip(names, sheet.rows.points.T.numpy(), strict=True):
+        place = places.get(numbers.folded(name), -1)
+        inferred = (
+            _kind_of_numbers(values, table.sample[place] if place >= 0 else []) if choice.infers_kinds else "real"
+        )
+        kinds.append(given.get(place, inferred))
+    return kinds
 
 
-def _kind_of_numbers(values: np.ndarray) -> str:
+def _kind_of_numbers(values: np.ndarray, cells: Sequence[str]) -> str:
     if not len(values := values[~np.isnan(values)]):
         return "real"
     low, high, sizes = values.min(), values.max(), np.abs(values)
-    # Past 2^22, float32 rounds most fractions away.
-    if (values != values.round()).any() or sizes.min() >= 2**22 or sizes.max() >= 2**53:
+    # Past 2^22, float32 rounds most fractions away, so the cells must show that there were none.
+    is_sure = sizes.min() < 2**22 or all(numbers.is_whole(cell) or numbers.is_missing(cell) for cell in cells or ["?"])
+    if (values != values.round()).any() or not is_sure or sizes.max() >= 2**53:
         return "real" if low < 0 else "non-negative"
     return "integer" if low < 0 else "boolean" if high == 1 else "count"
 
@@ -84,16 +83,18 @@ def other_columns(sheet: Sheet, choice: ColumnChoice, whole: bool = True) -> lis
     ]
 
 
-def _kind_of_cells(name: str, cells: Sequence[str], is_numeric: bool, dtype: str | None) -> str:
+def _kind_of_cells(name: str, cells: Sequence[str], is_numeric: bool, dtype: Any) -> str:
     values = [cell for cell in cells if not numbers.is_missing(cell)]
     distinct = list(dict.fromkeys(values))
+    if str(dtype) == "category" and not is_id(name):
+        return "category"
     if is_id(name) or (is_numeric and not LABEL_NAME.fullmatch(name)):
         return "id"
     if is_numeric and len(distinct) > _MOST_CODES:
-        return _kind_of_numbers(np.array(list(map(numbers.number_in, distinct))))
+        return _kind_of_numbers(np.array(list(map(numbers.number_in, distinct))), distinct)
     if not is_numeric and time_format(distinct) is not None:
         return "time"
-    if len(distinct) <= min(_MOST_CLASSES, len(values) / 2) or dtype == "category" or is_numeric:
+    if len(distinct) <= min(_MOST_CLASSES, len(values) / 2) or is_numeric:
         return "category"
     return "id" if len(distinct) == len(values) and not any(" " in cell for cell in distinct) else "text"
 

@@ -15,7 +15,7 @@ from sw_lightning._paths import naming, split_key
 from sw_lightning.files._anndata import is_anndata, result_key
 from sw_lightning.files._annotations import Cells, annotation_places, as_cells, classes_of, encoded, read_annotations
 from sw_lightning.files._columns import ColumnChoice, assign_roles, listed, place_of, shortened
-from sw_lightning.files._frames import FrameTable, in_place_of, is_frame
+from sw_lightning.files._frames import FrameTable, is_frame
 from sw_lightning.files._matching import aligned, described, read_matched, warn_of_position
 from sw_lightning.files._opening import opened
 from sw_lightning.files._points import Rows, meaningful, read_rows, with_codes_as_gaps
@@ -91,10 +91,9 @@ class Schema:
         if not is_frame(given):
             return as_tensor(given)
         try:
-            places, values = self._of_table(given, self.reading(choice))
+            return self._of_table(given, self.reading(choice))
         except ValueError as error:
             raise ValueError(f"cannot use the DataFrame: {error}") from error
-        return values.float() if all(given.dtypes.iloc[place] == np.float32 for place in places) else values
 
     def reading(self, choice: ColumnChoice | None) -> ColumnChoice:
         """``choice`` with the codes for a gap that the model was trained with."""
@@ -104,14 +103,15 @@ class Schema:
         if is_anndata(given) or not is_table(path := split_key(given)[0]):
             return read_rows(given, choice, key=self.key)
         with naming(path):
-            return Rows(self._of_table(path, choice)[1])
+            return Rows(self._of_table(path, choice))
 
-    def _of_table(self, given: Any, choice: ColumnChoice) -> tuple[list[int], Tensor]:
+    def _of_table(self, given: Any, choice: ColumnChoice) -> Tensor:
         table = opened(given, choice)
         assert table is not None
         places = self.places(table, choice)
         parts = [table.values(chunk, places, bool(self.profiles)) for chunk in table.chunks()]
-        return places, torch.from_numpy(np.concatenate(parts))
+        values = torch.from_numpy(np.concatenate(parts))
+        return values.float() if isinstance(table, FrameTable) and table.holds_float32(places) else values
 
     def new_rows(self, given: Any, choice: ColumnChoice | None = None) -> Tensor:
         """``rows`` as floats (n, d), which are finite but for a table's gaps and the codes for a gap."""
@@ -186,11 +186,8 @@ class Schema:
         if not is_frame(like):
             like = np.asarray(like)
             return values.astype(like.dtype if like.dtype.kind == "f" else values.dtype).reshape(like.shape)
-        frame = like.copy()
-        places = self.places(FrameTable(like), choice, warn=False)
-        for place, column, kind in zip(places, values.T, self.kinds or ["real"] * self.dim, strict=True):
-            frame.isetitem(place, in_place_of(like.iloc[:, place], column, kind))
-        return frame
+        table = FrameTable(like)
+        return table.with_features(self.places(table, choice, warn=False), values, self.kinds or ["real"] * self.dim)
 
     def places(self, table: Table, choice: ColumnChoice | None = None, warn: bool = True) -> list[int]:
         """Where each feature is in an open table, counted from 0."""

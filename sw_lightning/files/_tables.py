@@ -95,8 +95,8 @@ class Table:
         """A chunk's column as float64, with NaN for all that is no number."""
         return numbers.values_of(column, self.decimal_commas)
 
-    def dtypes(self) -> Sequence[str | None]:
-        """Each column's type, as pandas names it, where the table has types."""
+    def dtypes(self) -> Sequence[Any]:
+        """Each column's pandas type, where the table has types. A part of a column of lists has "list"."""
         return [None] * len(self.names)
 
     def look_past_gaps(self) -> None:
@@ -144,6 +144,16 @@ class Table:
                 f"where a plain number is needed; mend it, {more}or --ignore the column"
             )
         return values
+
+
+def spread_names(names: Sequence[str], lengths: Sequence[int | None]) -> list[str]:
+    """A column of lists of some length counts as that many columns."""
+    pairs = zip(names, lengths, strict=True)
+    return [name if length is None else f"{name}[{place}]" for name, length in pairs for place in range(length or 1)]
+
+
+def spread_types(dtypes: Sequence[Any], lengths: Sequence[int | None]) -> list[Any]:
+    return [own for dtype, length in zip(dtypes, lengths, strict=True) for own in (["list"] * (length or 0) or [dtype])]
 
 
 def is_table(path: Path) -> bool:
@@ -283,11 +293,7 @@ class ParquetTable(Table):
         if first is None:
             raise ValueError("it has no rows")
         self._lengths = [self._list_length(column) for column in first.columns]
-        self.names = [
-            name if length is None else f"{name}[{place}]"
-            for name, length in zip(first.schema.names, self._lengths, strict=True)
-            for place in range(length or 1)
-        ]
+        self.names = spread_names(first.schema.names, self._lengths)
         if limited:
             check_size(4 * self._file.metadata.num_rows * len(self.names))
         columns = self._spread(first)
@@ -353,7 +359,8 @@ class ParquetTable(Table):
                 columns[place] = arrow.ListArray.from_arrays(starts, values, mask=columns[place].is_null())
         if (described := self._file.schema_arrow.pandas_metadata) is not None:
             for column in (one for one in described["columns"] if one["field_name"] in changed):
-                column["pandas_type"] = column["numpy_type"] = changed[column["field_name"]]
+                name, was_nullable = changed[column["field_name"]], column["numpy_type"][0].isupper()
+                column["pandas_type"], column["numpy_type"] = name, name.capitalize() if was_nullable else name
             metadata[b"pandas"] = json.dumps(described).encode()
         return arrow.record_batch(columns, names=names, metadata=metadata)
 
@@ -363,6 +370,6 @@ class ParquetTable(Table):
     def numbers(self, column: Any) -> np.ndarray:
         return column.cast(self._arrow.float64(), safe=False).to_numpy(zero_copy_only=False)
 
-    def dtypes(self) -> Sequence[str | None]:
+    def dtypes(self) -> Sequence[Any]:
         types = self._file.schema_arrow.empty_table().to_pandas().dtypes
-        return [str(types[name]) if name in types else None for name in self.names]
+        return spread_types([types.get(name) for name in self._file.schema_arrow.names], self._lengths)

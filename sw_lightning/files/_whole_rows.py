@@ -28,14 +28,14 @@ def completion_of(
     if sheet.rows.columns is None:
         names = [table.names[at] or f"x{place + 1}" for place, at in enumerate(sheet.roles.features)]
     columns: dict[int, dict[str, Any]] = {
-        at: {"name": name, "feature": place, "dtype": dtypes[at] or _truth_type(table.sample[at])}
+        at: {"name": name, "feature": place, "is_truth": _is_truth(table.sample[at]), **_typed(dtypes[at])}
         for place, (at, name) in enumerate(zip(sheet.roles.features, names, strict=True))
     }
     classes, ordered = list[np.ndarray](), list[bool]()
     for at, (name, kind, cells, dtype) in zip(sheet.roles.others, others, strict=True):
         if kind not in PASSING_KINDS:
             coding = coding_of(name, kind, cells)
-            columns[at] = {"name": name, "coding": coding, "dtype": dtype, "drawn": len(classes)}
+            columns[at] = {"name": name, "coding": coding, "drawn": len(classes), **_typed(dtype)}
             classes.append(coded(cells, coding))
             ordered.append(kind != "category")
     for at, own in zip(sheet.roles.features, gaps.T, strict=True):
@@ -50,9 +50,17 @@ def completion_of(
     return found, torch.from_numpy(np.array(classes, np.int64).reshape(len(classes), len(gaps)).T)
 
 
-def _truth_type(cells: Sequence[str]) -> str | None:
+def _is_truth(cells: Sequence[str]) -> bool:
     values = [cell for cell in cells if not is_missing(cell)]
-    return "boolean" if values and all(map(is_truth, values)) else None
+    return bool(values) and all(map(is_truth, values))
+
+
+def _typed(dtype: Any) -> dict[str, Any]:
+    """A pandas type as plain values, which a checkpoint can hold."""
+    categories = dtype.categories.tolist() if str(dtype) == "category" else []
+    if categories and all(type(one) in (str, int, float, bool) for one in categories):
+        return {"dtype": "category", "categories": categories, "ordered": bool(dtype.ordered)}
+    return {"dtype": None if dtype is None else str(dtype)}
 
 
 def drawn_classes(completion: Mapping[str, Any], features: Tensor, rng: np.random.Generator) -> np.ndarray:
@@ -74,7 +82,9 @@ def whole_rows(
         else:
             values, step = pd.Series(features[:, column["feature"]].numpy()), float(steps[column["feature"]])
             if kinds[column["feature"]] in WHOLE_KINDS:
-                values = values.astype("boolean" if column["dtype"] in ("bool", "boolean") else "Int64")
+                values = values.astype(
+                    "boolean" if column["is_truth"] and kinds[column["feature"]] == "boolean" else "Int64"
+                )
             elif step:
                 values = values.astype(float).round(round(np.log10(step)))
             values = values.mask(classes[:, column["drawn"]] == GAP) if "drawn" in column else values
@@ -89,14 +99,29 @@ def as_fitted(frame: Any, completion: Mapping[str, Any]) -> Any:
     for place, column in enumerate(completion["columns"]):
         values, dtype = frame.iloc[:, place], column["dtype"]
         if dtype == "category":
-            values = values.astype(object).astype(pd.CategoricalDtype(column.get("coding", {}).get("classes")))
-        elif dtype in (None, "object") or (values.dtype.kind == "f" and not dtype.lower().startswith("float")):
+            known = column.get("categories") or column.get("coding", {}).get("classes") or values.dropna().unique()
+            values = values.astype(object).map({str(one).strip(): one for one in known} | {one: one for one in known})
+            values = values.astype(pd.CategoricalDtype(known, column.get("ordered", False)))
+        elif dtype in (None, "object", "list") or (values.dtype.kind == "f" and not dtype.lower().startswith("float")):
             if isinstance(values.dtype, pd.api.extensions.ExtensionDtype):
                 plain = float if values.hasnans and values.dtype.kind in "iuf" else object
                 values = pd.Series(values.to_numpy(plain, na_value=np.nan)).infer_objects()
         else:
             values = values.astype(dtype)
         frame.isetitem(place, values)
+    frame = with_lists(frame, completion)
     return (
         frame.set_axis(range(frame.shape[1]), axis=1) if list(frame) == list(map(str, range(frame.shape[1]))) else frame
     )
+
+
+def with_lists(frame: Any, completion: Mapping[str, Any]) -> Any:
+    """With the parts of each column of lists put together again."""
+    parts: dict[str, list[str]] = {}
+    for column in (one for one in completion["columns"] if one["dtype"] == "list"):
+        parts.setdefault(column["name"].rpartition("[")[0], []).append(column["name"])
+    for name, own in parts.items():
+        lists = frame[own].astype(object).where(frame[own].notna(), None).to_numpy().tolist()
+        frame.insert(frame.columns.get_loc(own[0]), name, lists)
+        frame = frame.drop(columns=own)
+    return frame

@@ -24,6 +24,7 @@ from sw_lightning.files import (
     map_rows,
     picture_files,
     read_photo,
+    with_lists,
     write_frames,
     write_rows,
 )
@@ -167,9 +168,10 @@ def _generate(
     generator = torch.Generator().manual_seed(seed)
     sizes, bar.total = (min(_SAMPLES_AT_ONCE, count - start) for start in range(0, count, _SAMPLES_AT_ONCE)), count
     if model.schema.completion is not None and output.suffix.lower() != ".npy" and not wants_pictures(output):
-        return write_frames(
-            output, map(_counted(partial(model.sample_table, generator=generator), bar), sizes), raw_text
-        )
+        frames = map(_counted(partial(model.sample_table, generator=generator), bar), sizes)
+        if output.suffix.lower() == ".parquet":
+            frames = map(partial(with_lists, completion=model.schema.completion), frames)
+        return write_frames(output, frames, raw_text)
     chunks = (model.sample(size, generator).cpu() for size in sizes)
     if not wants_pictures(output):
         return write_rows(

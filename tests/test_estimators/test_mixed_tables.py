@@ -264,3 +264,31 @@ def test_real_tables_go_through_as_they_are(name, batch, codes, real_data):
     apply("run", None, "made.csv", count=len(given))
     assert list(pd.read_csv("made.csv")) == list(given)
     assert recipe("compare", path, "made.csv")["not_compared"] == []
+
+
+def test_pandas_types_keep_their_meaning():
+    rng = np.random.default_rng(0)
+    real = shop(200)[["height"]].assign(
+        grade=pd.Categorical(rng.choice([5, 1], 200), [5, 3, 1], ordered=True),
+        pair=rng.integers(9, size=(200, 2)).tolist(),
+        small=pd.Series(rng.integers(99, size=200), dtype="Int16").mask(rng.random(200) < 0.2),
+        large=rng.integers(10**9, 10**10, size=200),
+        agreed=pd.Series(rng.random(200) < 0.5, dtype=object).mask(rng.random(200) < 0.2),
+    )
+    target = real.assign(pair=[[a + 100, b] for a, b in real.pair])
+    translator, synthesizer = Translator(**QUICK).fit(real, target), Synthesizer(**QUICK).fit(target)
+    assert translator.module_.schema.columns == ["height", "pair[0]", "pair[1]", "small", "large", "agreed"]
+    moved = translator.transform(real)
+    assert moved.grade.equals(real.grade) and moved.isna().equals(real.isna())
+    for rows in (moved, synthesizer.sample(200)):
+        pairs = np.array(rows.pair.tolist())
+        assert (
+            rows.dtypes.equals(real.dtypes)
+            and rows.grade.notna().all()
+            and rows.agreed.dropna().map(type).eq(bool).all()
+        )
+        assert pairs.dtype == np.int64 and pairs[:, 0].min() > 95 > pairs[:, 1].max()
+    translator.save("mover"), synthesizer.save("maker"), real.to_parquet("real.parquet")
+    apply("mover", "real.parquet", "moved.parquet"), apply("maker", None, "made.parquet", count=9)
+    assert pd.read_parquet("moved.parquet").small.equals(moved.small.astype("Int64"))
+    assert list(pd.read_parquet("made.parquet")) == list(real)
