@@ -55,10 +55,12 @@ def solve_narrow(
         solve_clouds(*clouds, share, *settings, costs[own], slopes[0][own], slopes[1][own], *span, like)
 
     in_parts(work, parts)
-    for parts_of_one in (costs, *slopes):
-        for other in parts_of_one[1:]:
-            parts_of_one[0] += other
-    return torch.from_numpy((costs[0] / len(slices)).astype(slices.dtype).reshape(x.shape[:-2])), [
+    with np.errstate(all="ignore"):  # a run that diverges has its own message
+        for parts_of_one in (costs, *slopes):
+            for other in parts_of_one[1:]:
+                parts_of_one[0] += other
+        cost = (costs[0] / len(slices)).astype(slices.dtype)
+    return torch.from_numpy(cost.reshape(x.shape[:-2])), [
         torch.from_numpy(total[0].reshape(cloud.shape)) if need else None
         for total, cloud, need in zip(slopes, (x, y), needed, strict=True)
     ]
