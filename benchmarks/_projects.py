@@ -32,7 +32,6 @@ class Project(LightningModule):
     truth: tuple[int, float, bool]
     rates: tuple[float, float]
     rows_in_batch = 128
-    sw_is_whole_loss = False
 
     def __init__(self, lr: float) -> None:
         super().__init__()
@@ -51,7 +50,7 @@ class Project(LightningModule):
 
 
 class PotGenerator(Project):
-    truth, rates, sw_is_whole_loss = (80, 2, True), (0.01, 10.0), True
+    truth, rates = (80, 2, True), (0.01, 10.0)
 
     def __init__(self, lr: float) -> None:
         super().__init__(lr)
@@ -95,7 +94,7 @@ class AdamAutoencoder(Autoencoder):
 class PointCloudAutoencoder(Project):
     """Flat ellipses of 64 points, with a root for each pair."""
 
-    truth, rates, rows_in_batch, sw_is_whole_loss = (3, 2, True), (0.01, 10.0), 16, True
+    truth, rates, rows_in_batch = (3, 2, True), (0.01, 10.0), 16
 
     def __init__(self, lr: float) -> None:
         super().__init__(lr)
@@ -156,7 +155,7 @@ class DomainAdaptation(Project):
 class Texture(Project):
     """After Heitz et al. (2021): a picture is optimised, so that its convolution features match an example's."""
 
-    truth, rates, rows_in_batch, sw_is_whole_loss = (48, 2, False), (30.0, 100_000.0), 1, True
+    truth, rates, rows_in_batch = (48, 2, False), (30.0, 100_000.0), 1
 
     def __init__(self, lr: float) -> None:
         super().__init__(lr)

@@ -11,12 +11,12 @@ from sw_lightning.files._annotations import (
     required_annotations,
 )
 from sw_lightning.files._arrays import MAX_ARRAY_BYTES, read_arrays
-from sw_lightning.files._coding import GAP, coded, coding_of
+from sw_lightning.files._coding import coded, coding_of
 from sw_lightning.files._columns import PASSING_KINDS, ColumnChoice, as_settings, listed, shortened
 from sw_lightning.files._doubts import FarRows, warn_of_codes
 from sw_lightning.files._format_1 import check_read_as_in_format_1, names_read_in_format_1
 from sw_lightning.files._frames import is_frame
-from sw_lightning.files._kinds import Column, feature_names, limited, other_columns
+from sw_lightning.files._kinds import Column, limited, other_columns
 from sw_lightning.files._labels import tidy_labels
 from sw_lightning.files._lines import MAX_TABLE_BYTES
 from sw_lightning.files._matching import aligned, described, names_in, read_matched, read_sheets
