@@ -359,8 +359,8 @@ class ParquetTable(Table):
                 columns[place] = arrow.ListArray.from_arrays(starts, values, mask=columns[place].is_null())
         if (described := self._file.schema_arrow.pandas_metadata) is not None:
             for column in (one for one in described["columns"] if one["field_name"] in changed):
-                name, was_nullable = changed[column["field_name"]], column["numpy_type"][0].isupper()
-                column["pandas_type"], column["numpy_type"] = name, name.capitalize() if was_nullable else name
+                name = column["pandas_type"] = changed[column["field_name"]]
+                column["numpy_type"] = "Int64" if name == "int64" and column["numpy_type"][0].isupper() else name
             metadata[b"pandas"] = json.dumps(described).encode()
         return arrow.record_batch(columns, names=names, metadata=metadata)
 
