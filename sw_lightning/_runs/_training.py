@@ -3,6 +3,7 @@
 import inspect
 import io
 import os
+import pickle
 import re
 import signal
 import subprocess
@@ -93,7 +94,7 @@ def fit(
     trainer: Trainer, module: LightningModule, data: LightningDataModule | None, checkpoint: Path | None = None
 ) -> None:
     try:
-        trainer.fit(module, datamodule=data, ckpt_path=checkpoint, weights_only=True)
+        trainer.fit(module, datamodule=data, ckpt_path=checkpoint)
     except SIGTERMException:
         raise SystemExit(128 + signal.SIGTERM) from None
     except SystemExit as stop:  # Lightning's answer to Ctrl-C, which would end a notebook's kernel
@@ -195,7 +196,7 @@ def _saved_step(checkpoint: Path, steps: int) -> tuple[int, bool]:
     try:
         saved = torch.load(checkpoint, map_location="cpu", weights_only=True, mmap=True)
         step, progress = saved["global_step"], saved[CHECKPOINT_KEY]["progress"]
-    except (RuntimeError, OSError, KeyError) as error:
+    except (RuntimeError, OSError, KeyError, pickle.UnpicklingError) as error:
         raise ValueError(f"{checkpoint} is damaged; restore it, or start again with --overwrite") from error
     if step > steps:
         raise ValueError(f"the run is already at step {step}, past --steps {steps}; give more steps")
@@ -207,6 +208,10 @@ class _AtomicCheckpoints(TorchCheckpointIO):
         with replacing(Path(path)) as partial:
             torch.save(checkpoint, packed := io.BytesIO())  # torch would hide a full disk behind an error of its own
             partial.write_bytes(packed.getbuffer())
+
+    def load_checkpoint(self, path: Any, *_: Any, **__: Any) -> dict[str, Any]:
+        """Before version 2.6, Lightning would unpickle anything."""
+        return torch.load(path, map_location="cpu", weights_only=True)
 
 
 class _LastCheckpoint(Checkpoint):

@@ -48,11 +48,12 @@ def _export_network(model: ResidualTranslator | SWGenerator | HarmonizingMap, pa
         with in_eval_mode(model):
             whole = model.chain()
         inputs = {"noise" if isinstance(model, SWGenerator) else "source": model.example_inputs(4).cpu().float()}
-    forward, rows = deepcopy(whole).cpu().float().requires_grad_(False).eval(), torch.export.Dim("rows")
+    forward = deepcopy(whole).cpu().float().requires_grad_(False).eval()
+    rows = torch.export.Dim("rows", max=2**40)  # torch 2.7 cannot export a slice with no bound on the rows
     example, shapes = tuple(inputs.values()), tuple({0: rows} for _ in inputs)
     if path.suffix.lower() == ".pt2":
         with path.open("wb") as file:
-            torch.export.save(torch.export.export(forward, example, dynamic_shapes=shapes), file)
+            torch.export.save(torch.export.export(forward, example, dynamic_shapes=shapes, strict=False), file)
         return
     from_extra("onnxscript", "onnx", "export to ONNX")
     with warnings.catch_warnings():
@@ -65,6 +66,7 @@ def _export_network(model: ResidualTranslator | SWGenerator | HarmonizingMap, pa
             input_names=list(inputs),
             output_names=["output"],
             dynamic_shapes=shapes,
+            dynamo=True,
             external_data=False,
             optimize=False,
             verbose=False,

@@ -172,7 +172,7 @@ def resumed(folder):
     setup = {"sgd": {"momentum": 0.9}, "scheduler": "exponential"}
     fitter(ModelCheckpoint(folder, "saved")).fit(Model(**setup), loader())
     model = Model(**setup)
-    fitter(epochs=2).fit(model, loader(), ckpt_path=folder / "saved.ckpt", weights_only=True)
+    fitter(epochs=2).fit(model, loader(), ckpt_path=folder / "saved.ckpt")
     return model.layer.state_dict()
 
 

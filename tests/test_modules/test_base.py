@@ -68,7 +68,7 @@ def test_a_subclass_learns_with_no_rate_and_resumes_exactly(tmp_path):
         trainer(max_steps=120, callbacks=[saver], enable_checkpointing=True).fit(module, data(), **resume)
         return module
 
-    unbroken, resumed = run(), run(ckpt_path=tmp_path / "step=40.ckpt", weights_only=True)
+    unbroken, resumed = run(), run(ckpt_path=tmp_path / "step=40.ckpt")
     torch.testing.assert_close(resumed.network.state_dict(), unbroken.network.state_dict(), rtol=0, atol=0)
     before, after = (sliced_wasserstein(*module.clouds((Y, Y))) for module in (Conditional(), unbroken))
     assert after < 0.05 * before

@@ -148,7 +148,7 @@ def test_resuming_is_exact_and_the_export_is_the_whole_chain(tmp_path):
     unbroken = run()
     assert [stage.name for stage in unbroken.after] == ["sliced steps", "column maps"]
     torch.testing.assert_close(
-        run(ckpt_path=tmp_path / "step=55.ckpt", weights_only=True).state_dict(), unbroken.state_dict(), rtol=0, atol=0
+        run(ckpt_path=tmp_path / "step=55.ckpt").state_dict(), unbroken.state_dict(), rtol=0, atol=0
     )
     assert torch.equal(
         ResidualTranslator.load_from_checkpoint(tmp_path / "step=110.ckpt", "cpu", preset=brief).predict(x),

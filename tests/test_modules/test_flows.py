@@ -114,7 +114,7 @@ def test_a_resumed_flow_equals_an_unbroken_one(labelled, tmp_path):
         trainer(max_steps=120, callbacks=[saver], enable_checkpointing=True).fit(flow, **resume)
         return flow.particles
 
-    assert torch.equal(run(), run(ckpt_path=tmp_path / "epoch=0.ckpt", weights_only=True))
+    assert torch.equal(run(), run(ckpt_path=tmp_path / "epoch=0.ckpt"))
 
 
 def test_a_flow_that_cannot_get_further_says_that_it_is_stuck(messages):

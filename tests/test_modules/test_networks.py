@@ -89,7 +89,7 @@ def test_a_resumed_run_equals_an_unbroken_one(kind, slicer, tmp_path):
         return module.network.state_dict()
 
     unbroken = run()
-    torch.testing.assert_close(run(ckpt_path=tmp_path / "step=20.ckpt", weights_only=True), unbroken, rtol=0, atol=0)
+    torch.testing.assert_close(run(ckpt_path=tmp_path / "step=20.ckpt"), unbroken, rtol=0, atol=0)
 
 
 def test_predicting_from_a_checkpoint():
@@ -99,7 +99,7 @@ def test_predicting_from_a_checkpoint():
     )
     fitter.fit(module, data())
     fitter.save_checkpoint("a.ckpt", weights_only=False)
-    loaded = ResidualTranslator.load_from_checkpoint("a.ckpt", network=own_network(), weights_only=True)
+    loaded = ResidualTranslator.load_from_checkpoint("a.ckpt", network=own_network())
     new = np.random.default_rng(0).normal(size=(1, 6))
     assert torch.equal(loaded.predict(new), module.predict(new)) and loaded.loss.slicer.kappa == 3
     assert trainer().predict(loaded, data())[0].shape == (57, 6)

@@ -93,7 +93,7 @@ def test_resuming_is_exact_and_bare_weights_predict_the_same(kind, tmp_path):
 
     unbroken = run()
     torch.testing.assert_close(
-        run(ckpt_path=tmp_path / "step=55.ckpt", weights_only=True).state_dict(), unbroken.state_dict(), rtol=0, atol=0
+        run(ckpt_path=tmp_path / "step=55.ckpt").state_dict(), unbroken.state_dict(), rtol=0, atol=0
     )
     fresh, inputs = KINDS[kind](), unbroken.example_inputs(5).normal_()
     fresh.load_state_dict(unbroken.state_dict())

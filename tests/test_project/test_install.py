@@ -5,10 +5,13 @@ import os
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import numpy as np
 import pytest
+from packaging.requirements import Requirement
+from packaging.version import Version
 from support import ROOT
 
 PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
@@ -63,3 +66,24 @@ def test_from_a_git_url_the_help_imports_nothing_heavy():
     )
     assert "dataset-flow" in done.stdout and "sw_lightning" in done.stderr
     assert not {"torch", "numpy"} & {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+
+
+def test_the_lowest_versions_that_are_tested_are_the_bounds():
+    needs = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    bounds = {need.name: Version(bound.version) for need in map(Requirement, needs) for bound in need.specifier}
+    pins = (line.split("==") for line in (ROOT / ".ci/lowest.txt").read_text().splitlines() if "==" in line)
+    assert {name: Version(version) for name, version in pins} == bounds
+
+
+def test_the_loss_and_the_callbacks_import_nothing_heavy():
+    """Lightning itself imports matplotlib and torchvision where they are installed, through torchmetrics."""
+    heavy = ["pandas", "matplotlib", "ot", "torchvision"]
+    script = f"""
+import sys
+from sw_lightning import SlicedWassersteinLoss
+assert not {{*{heavy}, "lightning"}} & set(sys.modules)
+import lightning
+sys.modules |= {{name: None for name in [*sys.modules, *{heavy}] if name.partition(".")[0] in {heavy}}}
+from sw_lightning.callbacks import DistanceMonitor, ESSFCallback
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -19,7 +19,7 @@ MODULES = {"translate": ResidualTranslator, "generate": SWGenerator, "flow": Par
 @FORMATS
 @pytest.mark.parametrize("name", MODULES)
 def test_a_checkpoint_gives_what_it_gave(name, folder):
-    module = MODULES[name].load_from_checkpoint(folder / name / "checkpoints/last.ckpt", "cpu", weights_only=True)
+    module = MODULES[name].load_from_checkpoint(folder / name / "checkpoints/last.ckpt", "cpu")
     with torch.no_grad():
         result = module.particles if "flow" in name else module.eval()(torch.eye(2))
     np.testing.assert_allclose(result.detach(), np.load(folder / "expected.npz")[name], rtol=1e-5, atol=1e-6)

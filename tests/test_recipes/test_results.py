@@ -65,13 +65,13 @@ def test_images_to_latents_to_translated_and_generated_images():
     data, translated = CloudsDataModule(*files), np.load("out/translated.npy")
     data.setup()
     assert summary["w2"] == pytest.approx(pot_w2(translated, data.target.held_out)) and gap_closed(summary) > 0.8
-    saved = ResidualTranslator.load_from_checkpoint("out/checkpoints/last.ckpt", "cpu", weights_only=True)
+    saved = ResidualTranslator.load_from_checkpoint("out/checkpoints/last.ckpt", "cpu")
     assert np.array_equal(saved.predict(data.source.held_out), translated)
     assert np.asarray(Image.open("out/images.png")).std() > 30
 
     made = recipe("generate", "--data", "codes", "--samples", 7, *flags, out="made")
     assert made["sw2"] < 2 * made["sw2_floor"] and 0.5 < made["baselines"]["gaussian_mixture"]["c2st"] < 0.9
-    saved = SWGenerator.load_from_checkpoint("made/checkpoints/last.ckpt", "cpu", weights_only=True)
+    saved = SWGenerator.load_from_checkpoint("made/checkpoints/last.ckpt", "cpu")
     assert np.array_equal(saved.sample(7, torch.Generator().manual_seed(0)), np.load("made/samples.npy"))
     assert Path("made/images.png").exists()
 
