@@ -9,7 +9,16 @@ import pytest
 import torch
 from support import ROOT, command, recipe, refusal
 
-from sw_lightning import DatasetFlow, Harmonizer, ParticleFlow, ResidualTranslator, SWGenerator, Translator, load
+from sw_lightning import (
+    DatasetFlow,
+    Harmonizer,
+    ParticleFlow,
+    ResidualTranslator,
+    SWGenerator,
+    Synthesizer,
+    Translator,
+    load,
+)
 
 FIXTURES = ROOT / "tests" / "fixtures"
 FORMATS = pytest.mark.parametrize("folder", [FIXTURES / f"format-{number}" for number in "123"], ids=list("123"))
@@ -84,3 +93,10 @@ def test_chains_and_harmonisers_of_format_3_give_what_they_gave():
         np.testing.assert_allclose(moved[["x", "y"]][:20], expected[name], rtol=1e-4, atol=1e-5)
     made = load(folder / "chain-generator")(torch.eye(3)).detach()
     np.testing.assert_allclose(made, expected["chain-generator"], rtol=1e-4, atol=1e-5)
+
+
+def test_a_generator_of_format_3_keeps_its_categories_and_its_gaps():
+    folder = FIXTURES / "format-3"
+    made = Synthesizer.load(folder / "mixed").sample(30, seed=0)
+    pd.testing.assert_frame_equal(made, pd.read_csv(folder / "mixed_samples.csv"), check_dtype=False, atol=2e-3)
+    assert made.x.isna().any() and set(made.kind) == {"a", "b"}
