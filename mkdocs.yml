@@ -48,8 +48,15 @@ nav:
       - upgrading.md
   - Understand:
       - concepts.md
-      - results.md
       - contributing.md
+  - Results:
+      - Overview: results.md
+      - results/maps.md
+      - results/identity.md
+      - results/callbacks.md
+      - results/loss.md
+      - results/rates.md
+      - results/comparing.md
   - API reference:
       - estimators: reference/estimators.md
       - loss: reference/loss.md
