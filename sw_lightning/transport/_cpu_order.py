@@ -137,10 +137,10 @@ def _deal(
             runs += 2
         places[bucket], start = start, end
     for i in range(len(values)):
-        bucket = np.uint32(buckets[i])
-        place = np.uint32(places[bucket])
-        ascending[place], order[place], places[bucket] = values[i], i, place + 1
-    return runs
+        own = np.uint32(buckets[i])
+        place = np.uint32(places[own])
+        ascending[place], order[place], places[own] = values[i], i, place + 1
+    return int(runs)
 
 
 @inlined
