@@ -6,6 +6,7 @@ from functools import cache
 import pytest
 import torch
 from support import trainer
+from torch.nn.utils import parameters_to_vector
 from torch.utils.data import DataLoader, TensorDataset
 
 from sw_lightning import ResidualTranslator, SWGenerator
@@ -34,6 +35,7 @@ WITHOUT = {
     "settings for features": {"with_features": {}},
 }
 PARTS = [
+    *((ResidualTranslator, "chain", part) for part in ("penalty", "momentum", "slices")),
     *(
         (ResidualTranslator, "standard", part)
         for part in ("start", "layer norm", "penalty", "momentum", "slices", "validation")
@@ -64,6 +66,13 @@ def outputs(kind, preset, part=None):
 @pytest.mark.parametrize(("kind", "preset", "part"), PARTS)
 def test_taking_a_part_out_changes_the_trained_map(kind, preset, part):
     assert (outputs(kind, preset, part) - outputs(kind, preset)).abs().max() > 1e-5
+
+
+def test_the_chain_validates_a_running_mean_of_its_weights():
+    module = ResidualTranslator(3, [4], preset="chain", seed=0)
+    trainer(max_steps=8).fit(module, CloudsDataModule(X, Y, batch_size=32))
+    mean, live = (parameters_to_vector(one.parameters()) for one in (module.kept.mean, module.network))
+    assert 0 < (mean - live).norm() < 0.5 * live.norm()
 
 
 def test_the_standard_objective_is_whitened_sw_and_displacement():
