@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -66,6 +67,11 @@ def gaussian_spread(ascending: Tensor, levels: Tensor | None = None) -> Tensor:
     tiny = torch.finfo(levels.dtype).eps
     density = torch.exp(-torch.special.ndtri(levels.clamp(tiny, 1 - tiny)).square() / 2) / math.sqrt(2 * math.pi)
     return torch.linalg.vecdot(ascending.diff(dim=-1), density.to(ascending.dtype))
+
+
+def commonest_first(classes: np.ndarray) -> np.ndarray:
+    values, counts = np.unique(classes, return_counts=True)
+    return values[np.argsort(-counts, kind="stable")]
 
 
 def mean_variance(rows: Tensor) -> float:

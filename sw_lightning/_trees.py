@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sw_lightning._numerics import commonest_first
+
 Forest = Mapping[str, Any]
 """One column's trees and its commonest classes, as tensors."""
 
@@ -25,8 +27,7 @@ def fit_forests(numbers: np.ndarray, classes: Sequence[np.ndarray], ordered: Seq
     rows = rng.permutation(len(numbers))[: int(np.clip(_FITTED_CELLS // max(1, len(classes)), *_FITTED_ROWS))]
     known, forests = numbers[rows].astype(np.float32), list[Forest]()
     for own, is_ordered in zip((one[rows] for one in classes), ordered, strict=True):
-        values, counts = np.unique(own, return_counts=True)
-        common = values[np.argsort(-counts, kind="stable")]
+        common = commonest_first(own)
         wanted = own if is_ordered else np.where(np.isin(own, common[:_SPLIT_CLASSES]), own, -1)
         kind, trees = DecisionTreeRegressor if is_ordered else DecisionTreeClassifier, []
         for seed in range(_TREES):

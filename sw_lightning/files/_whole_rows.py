@@ -10,7 +10,7 @@ from torch import Tensor
 from sw_lightning._trees import draw_classes, fit_forests
 from sw_lightning.files._coding import GAP, coded, coding_of, decoded
 from sw_lightning.files._columns import PASSING_KINDS, WHOLE_KINDS
-from sw_lightning.files._kinds import Column, feature_names
+from sw_lightning.files._kinds import Column
 from sw_lightning.files._numbers import is_missing, is_truth
 from sw_lightning.files._points import Sheet
 
@@ -24,9 +24,8 @@ def completion_of(
     """
     assert sheet.table is not None and sheet.roles is not None
     table, rows, gaps = sheet.table, training.numpy(), sheet.rows.points.isnan().numpy()
-    names, dtypes = feature_names(sheet), table.dtypes()
-    if sheet.rows.columns is None:
-        names = [table.names[at] or f"x{place + 1}" for place, at in enumerate(sheet.roles.features)]
+    names = sheet.rows.columns or [table.names[at] or f"x{place + 1}" for place, at in enumerate(sheet.roles.features)]
+    dtypes = table.dtypes()
     columns: dict[int, dict[str, Any]] = {
         at: {"name": name, "feature": place, "is_truth": _is_truth(table.sample[at]), **_typed(dtypes[at])}
         for place, (at, name) in enumerate(zip(sheet.roles.features, names, strict=True))

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sw_lightning._numerics import commonest_first
 from sw_lightning.files import PASSING_KINDS, Column, coded, coding_of
 
 _SHOWN_CLASSES = 12
@@ -54,7 +55,5 @@ def with_classes(features: Tensor, classes: Sequence[np.ndarray]) -> Tensor:
     """Standardised ``features`` (n, d), followed by a 0 or 1 for each common class of each of ``classes`` (n,)."""
     parts = [(features - features.mean(0)) / features.std(0, correction=0).clamp_min(1e-30)]
     for own in classes:
-        values, counts = np.unique(own, return_counts=True)
-        common = values[np.argsort(-counts, kind="stable")[:_SHOWN_CLASSES]]
-        parts.append(torch.from_numpy(own[:, None] == common).to(features))
+        parts.append(torch.from_numpy(own[:, None] == commonest_first(own)[:_SHOWN_CLASSES]).to(features))
     return torch.cat(parts, dim=1)
