@@ -24,9 +24,8 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 
 from sw_lightning import GaussianMap, ResidualTranslator, load
-from sw_lightning._atomic import replacing
-from sw_lightning._figures import labelled_grid
-from sw_lightning._paths import cache_folder
+from sw_lightning._common.figures import labelled_grid
+from sw_lightning._common.paths import cache_folder, replacing
 from sw_lightning.datamodules import open_labelled
 from sw_lightning.encoders import PCAEncoder
 from sw_lightning.metrics import baselines

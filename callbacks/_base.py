@@ -8,7 +8,7 @@ import lightning.pytorch
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
-from sw_lightning._spawned import ReturnsResults
+from sw_lightning._common.spawned import ReturnsResults
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

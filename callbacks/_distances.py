@@ -8,9 +8,9 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
-from sw_lightning._checks import as_points
-from sw_lightning._numerics import mean_variance
-from sw_lightning._random import derived_generator, derived_seed, sample_rows
+from sw_lightning._common.checks import as_points
+from sw_lightning._common.numerics import mean_variance
+from sw_lightning._common.random import derived_generator, derived_seed, sample_rows
 from sw_lightning.callbacks._base import writers
 from sw_lightning.callbacks._evaluation import EvaluatingCallback, Maker, rows_of
 from sw_lightning.callbacks._schedule import Schedule

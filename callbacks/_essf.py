@@ -9,9 +9,8 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch import Tensor
 from torch.optim import Optimizer
 
-from sw_lightning._checks import check_count, check_order, check_positive, check_share, choose
-from sw_lightning._figures import spectrum_figure
-from sw_lightning._migration import FORMAT, migrated_callback_state
+from sw_lightning._common.checks import check_count, check_order, check_positive, check_share, choose
+from sw_lightning._common.figures import spectrum_figure
 from sw_lightning.callbacks import _readouts as readouts
 from sw_lightning.callbacks._base import EitherCallback, can_trace, log_figure, log_scalars
 from sw_lightning.callbacks._discovery import Samples, held_losses
@@ -20,6 +19,7 @@ from sw_lightning.callbacks._lane import Policy, is_sgd
 from sw_lightning.callbacks._strategies import OwnRate, StrangersRate, Strategy, TermScale
 from sw_lightning.callbacks._verdict import names
 from sw_lightning.callbacks._watch import Watch, agreed_terms
+from sw_lightning.formats import FORMAT, migrated_callback_state
 from sw_lightning.loss import SlicedWassersteinLoss
 from sw_lightning.modules import SWModule
 from sw_lightning.theory import DimensionEstimator, make_estimator

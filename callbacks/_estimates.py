@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from sw_lightning import _distributed as group
-from sw_lightning._checks import check_positive
+from sw_lightning._common import distributed as group
+from sw_lightning._common.checks import check_positive
 from sw_lightning.loss import LossRecord
 from sw_lightning.theory import DimensionEstimator, Spectrum, essf, estimate_dimension, measured_scaling
 

@@ -12,9 +12,9 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
-from sw_lightning._checks import as_points, as_tensor, working_dtype
-from sw_lightning._modes import in_eval_mode, same_randomness
-from sw_lightning._random import derived_seed
+from sw_lightning._common.checks import as_points, as_tensor, working_dtype
+from sw_lightning._common.modes import in_eval_mode, same_randomness
+from sw_lightning._common.random import derived_seed
 from sw_lightning.callbacks._base import EitherCallback, can_trace, log_scalars
 from sw_lightning.callbacks._schedule import Schedule, is_near_the_end
 from sw_lightning.files import read_points

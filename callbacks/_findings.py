@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from sw_lightning import _distributed as group
-from sw_lightning._numerics import mean_variance, widest_float
-from sw_lightning._paths import first_line
+from sw_lightning._common import distributed as group
+from sw_lightning._common.numerics import mean_variance, widest_float
+from sw_lightning._common.paths import first_line
 from sw_lightning.rates import innermost, leading_group, slice_curvature, top_eigenpair
 from sw_lightning.tracing import Operator, Term, gauss_newton, hessian, normalised_leaves
 

@@ -10,7 +10,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from sw_lightning import _distributed as group
+from sw_lightning._common import distributed as group
 from sw_lightning.callbacks._findings import Examiner, Findings
 from sw_lightning.rates import (
     WINDOW,

@@ -7,8 +7,8 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
-from sw_lightning._checks import Array, as_tensor
-from sw_lightning._figures import clouds_figure, labelled_grid, principal_plane
+from sw_lightning._common.checks import Array, as_tensor
+from sw_lightning._common.figures import clouds_figure, labelled_grid, principal_plane
 from sw_lightning.callbacks._base import log_figure, writers
 from sw_lightning.callbacks._evaluation import EvaluatingCallback, Maker
 from sw_lightning.callbacks._schedule import Schedule

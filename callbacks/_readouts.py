@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.autograd import grad
 
-from sw_lightning import _distributed as group
-from sw_lightning._random import derived_generator
+from sw_lightning._common import distributed as group
+from sw_lightning._common.random import derived_generator
 from sw_lightning.tracing import Term
 from sw_lightning.transport import Matching, mean_slice_cost
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from lightning.pytorch import Trainer
 
-from sw_lightning._checks import check_count
+from sw_lightning._common.checks import check_count
 
 _SHARE_OF_TIME = 0.025
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from sw_lightning import _distributed as group
-from sw_lightning._random import derived_seed
+from sw_lightning._common import distributed as group
+from sw_lightning._common.random import derived_seed
 from sw_lightning.callbacks._discovery import Samples, find_samples
 from sw_lightning.callbacks._estimates import UNASSIGNED, Estimate, Estimates, fixed_clouds
 from sw_lightning.tracing import Term

@@ -5,8 +5,8 @@ from importlib.resources import files
 import numpy as np
 from torch import Tensor
 
-from sw_lightning._checks import check_count
-from sw_lightning._paths import FileName
+from sw_lightning._common.checks import check_count
+from sw_lightning._common.paths import FileName
 from sw_lightning.color import Look
 from sw_lightning.datamodules._flows import FlowDataModule
 from sw_lightning.files import Photo, read_photo

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sw_lightning._numerics import orthonormalise, unit
-from sw_lightning._random import derived_generator
+from sw_lightning._common.numerics import orthonormalise, unit
+from sw_lightning._common.random import derived_generator
 
 _ROWS, _DIM, _FACTORS = 14_000, 512, 48
 

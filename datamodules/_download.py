@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tqdm.auto import tqdm
 
-from sw_lightning._atomic import replacing
+from sw_lightning._common.paths import replacing
 from sw_lightning.files import read_arrays
 
 _TIMEOUT_SECONDS = 60

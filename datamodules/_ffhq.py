@@ -8,8 +8,8 @@ import torch
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
-from sw_lightning._checks import choose
-from sw_lightning._paths import FileName, cache_folder, naming
+from sw_lightning._common.checks import choose
+from sw_lightning._common.paths import FileName, cache_folder, naming
 from sw_lightning.datamodules._demo_latents import demo_latents
 from sw_lightning.datamodules._download import download_array
 from sw_lightning.datamodules._pairs import CloudsDataModule, Split

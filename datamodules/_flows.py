@@ -7,9 +7,9 @@ import torch
 from lightning.pytorch import LightningDataModule
 from torch import Tensor
 
-from sw_lightning._checks import check_count, normalised_weights
-from sw_lightning._loaders import Repeated, flow_target_loader
-from sw_lightning._random import derived_generator
+from sw_lightning._common.checks import check_count, normalised_weights
+from sw_lightning._common.loaders import Repeated, flow_target_loader
+from sw_lightning._common.random import derived_generator
 from sw_lightning.datamodules._labelled import LabelledDataModule
 from sw_lightning.files import ColumnChoice, Points, described, read_matched, read_rows
 

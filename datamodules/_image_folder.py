@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from sw_lightning._checks import check_count
-from sw_lightning._paths import FileName
+from sw_lightning._common.checks import check_count
+from sw_lightning._common.paths import FileName
 from sw_lightning.datamodules._labelled import Labelled, LabelledDataModule
 from sw_lightning.encoders import read_pictures
 from sw_lightning.files import picture_files

@@ -9,7 +9,7 @@ from lightning.pytorch import LightningDataModule
 from torch import Tensor
 from torch.utils.data import DataLoader, TensorDataset
 
-from sw_lightning._checks import check_count
+from sw_lightning._common.checks import check_count
 from sw_lightning.labelled import Labelled
 
 

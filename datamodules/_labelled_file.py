@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from sw_lightning._paths import FileName
+from sw_lightning._common.paths import FileName
 from sw_lightning.datamodules._labelled import LabelledDataModule, as_images
 from sw_lightning.files import ColumnChoice, Rows, read_rows
 from sw_lightning.labelled import Labelled

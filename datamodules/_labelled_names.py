@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from sw_lightning._paths import FileName, split_key
+from sw_lightning._common.paths import FileName, split_key
 from sw_lightning.datamodules._image_folder import ImageFolderDataModule
 from sw_lightning.datamodules._labelled import LabelledDataModule
 from sw_lightning.datamodules._labelled_file import LabelledFileDataModule

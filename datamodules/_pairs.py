@@ -9,11 +9,11 @@ import torch
 from lightning.pytorch import LightningDataModule
 from torch import Tensor
 
-from sw_lightning import _distributed as group
-from sw_lightning._checks import check_count, check_share
+from sw_lightning._common import distributed as group
+from sw_lightning._common.checks import check_count, check_share
+from sw_lightning._common.loaders import Repeated
+from sw_lightning._common.random import derived_generator
 from sw_lightning._gaps import Profile, filled, profile_of
-from sw_lightning._loaders import Repeated
-from sw_lightning._random import derived_generator
 from sw_lightning.datamodules._stream import RandomBatches
 from sw_lightning.files import (
     Cells,

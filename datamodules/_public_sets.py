@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from sw_lightning._paths import FileName, cache_folder, naming
+from sw_lightning._common.paths import FileName, cache_folder, naming
 from sw_lightning.datamodules._labelled import Labelled, LabelledDataModule, as_images
 from sw_lightning.datamodules._labelled_file import as_labelled
 from sw_lightning.files import read_rows, tidy_labels

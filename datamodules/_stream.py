@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sw_lightning import _distributed as group
+from sw_lightning._common import distributed as group
 from sw_lightning.files import Schema
 from sw_lightning.stages import Batch, Examples
 

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sw_lightning._checks import check_count, choose
-from sw_lightning._numerics import orthonormalise
-from sw_lightning._random import Draws, derived_generator
+from sw_lightning._common.checks import check_count, choose
+from sw_lightning._common.numerics import orthonormalise
+from sw_lightning._common.random import Draws, derived_generator
 from sw_lightning.datamodules._flows import FlowDataModule
 from sw_lightning.datamodules._labelled import Labelled
 

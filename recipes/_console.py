@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
-from sw_lightning._paths import first_line
+from sw_lightning._common.paths import first_line
 from sw_lightning._runs._messages import is_first_rank, quiet_lightning
 from sw_lightning.rates import DivergenceError
 

@@ -7,7 +7,7 @@ from jsonargparse import ArgumentParser
 from torch import Tensor
 
 from sw_lightning import ParticleFlow, sliced_wasserstein
-from sw_lightning._random import derived_generator
+from sw_lightning._common.random import derived_generator
 from sw_lightning._runs._messages import say
 from sw_lightning._runs._options import Options, loss_arguments, optimizer_arguments
 from sw_lightning._runs._training import rate_results, train

@@ -7,7 +7,7 @@ from typing import Any
 from jsonargparse import ArgumentParser
 from torch import Tensor
 
-from sw_lightning._checks import Array
+from sw_lightning._common.checks import Array
 from sw_lightning._runs._files import CONFIG, DECODER, read_config
 from sw_lightning._runs._messages import is_first_rank
 from sw_lightning._runs._options import Options, import_object

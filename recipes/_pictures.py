@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from sw_lightning._checks import check_count
-from sw_lightning._random import derived_generator, sample_rows
+from sw_lightning._common.checks import check_count
+from sw_lightning._common.random import derived_generator, sample_rows
 from sw_lightning._runs._options import Options, chosen_device
 from sw_lightning.encoders import Encoder, PCAEncoder, pretrained_encoder, read_pictures
 from sw_lightning.files import picture_files, read_photo

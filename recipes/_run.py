@@ -6,7 +6,7 @@ from typing import Any
 
 from jsonargparse import ArgumentParser
 
-from sw_lightning._checks import check_count
+from sw_lightning._common.checks import check_count
 from sw_lightning._runs import _folder as folders
 from sw_lightning._runs._cluster import job_of, requeue_on_signal
 from sw_lightning._runs._files import Record

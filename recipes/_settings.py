@@ -6,9 +6,9 @@ from typing import Any
 
 from jsonargparse import ArgumentParser
 
-from sw_lightning._migration import earlier_settings
 from sw_lightning._runs._files import Config, read_config
 from sw_lightning._runs._options import Options
+from sw_lightning.formats import earlier_settings
 
 _NOT_SETTINGS = ("config", "out", "overwrite", "resume")
 

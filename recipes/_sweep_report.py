@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from sw_lightning._figures import literal, new_figure
+from sw_lightning._common.figures import literal, new_figure
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

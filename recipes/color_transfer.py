@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from PIL import ImageOps
 
-from sw_lightning._checks import check_positive, check_strength
+from sw_lightning._common.checks import check_positive, check_strength
 from sw_lightning._runs._training import settle_devices
 from sw_lightning.color import Look
 from sw_lightning.datamodules import ColorCloudDataModule

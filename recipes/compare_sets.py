@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
-from sw_lightning._figures import labelled_grid, literal, looks_like_images, new_figure
+from sw_lightning._common.figures import labelled_grid, literal, looks_like_images, new_figure
 from sw_lightning._runs._messages import is_first_rank
 from sw_lightning._runs._options import Options
 from sw_lightning.datamodules import open_labelled

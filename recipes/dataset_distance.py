@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sw_lightning._checks import check_count
-from sw_lightning._figures import literal, looks_like_images, new_figure
-from sw_lightning._random import derived_generator, sample_rows
+from sw_lightning._common.checks import check_count
+from sw_lightning._common.figures import literal, looks_like_images, new_figure
+from sw_lightning._common.random import derived_generator, sample_rows
 from sw_lightning._runs._messages import is_first_rank, say
 from sw_lightning._runs._options import chosen_device
 from sw_lightning.datamodules import ImageFolderDataModule, Labelled, match_columns, open_labelled

@@ -10,8 +10,8 @@ from jsonargparse import ArgumentParser
 from torch import Tensor
 
 from sw_lightning import DatasetFlow
-from sw_lightning._checks import check_count
-from sw_lightning._figures import looks_like_images
+from sw_lightning._common.checks import check_count
+from sw_lightning._common.figures import looks_like_images
 from sw_lightning._runs._messages import say
 from sw_lightning._runs._options import Options, chosen_device, optimizer_arguments
 from sw_lightning._runs._training import settle_devices, train

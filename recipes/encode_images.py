@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from sw_lightning._figures import labelled_grid, looks_like_images
+from sw_lightning._common.figures import labelled_grid, looks_like_images
 from sw_lightning._runs._files import DECODER
 from sw_lightning._runs._messages import is_first_rank, say
 from sw_lightning.datamodules import ImageFolderDataModule, open_labelled

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from sw_lightning._checks import choose
+from sw_lightning._common.checks import choose
 from sw_lightning._runs._files import DECODER
 from sw_lightning.estimators import Translator
 from sw_lightning.recipes._console import console

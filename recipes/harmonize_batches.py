@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from sw_lightning._paths import split_key
+from sw_lightning._common.paths import split_key
 from sw_lightning._runs._messages import say
 from sw_lightning.estimators import Harmonizer
 from sw_lightning.files import ColumnChoice, check_output

@@ -12,7 +12,7 @@ from typing import Any
 from jsonargparse import ArgumentParser
 
 from sw_lightning import DivergenceError
-from sw_lightning._checks import check_count, check_positive, choose
+from sw_lightning._common.checks import check_count, check_positive, choose
 from sw_lightning._runs._messages import is_first_rank, say
 from sw_lightning._runs._options import Options, chosen_device
 from sw_lightning._runs._training import bare_trainer, fit, settle_devices

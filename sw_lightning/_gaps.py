@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sw_lightning._random import derived_generator, sample_rows
+from sw_lightning._common.random import derived_generator, sample_rows
 
 Profile = Mapping[str, Tensor]
 """Each column's quantiles, and how its normal scores go with the others'."""

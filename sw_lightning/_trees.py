@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sw_lightning._numerics import commonest_first
+from sw_lightning._common.numerics import commonest_first
 
 Forest = Mapping[str, Any]
 """One column's trees and its commonest classes, as tensors."""

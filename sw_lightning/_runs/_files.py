@@ -8,9 +8,8 @@ from typing import Any, NamedTuple, Self
 
 import yaml
 
-from sw_lightning._atomic import replacing
-from sw_lightning._migration import FORMAT, check_format
-from sw_lightning._paths import naming
+from sw_lightning._common.paths import naming, replacing
+from sw_lightning.formats import FORMAT, check_format
 
 CONFIG, SUMMARY, RECORD = "config.yaml", "summary.json", "run.json"
 CHECKPOINT, DECODER = "checkpoints/last.ckpt", "decoder.npz"

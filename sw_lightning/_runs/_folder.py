@@ -10,7 +10,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from sw_lightning._paths import split_key
+from sw_lightning._common.paths import split_key
 from sw_lightning._runs._files import CHECKPOINT, CONFIG, RECORD, SUMMARY, Record, read_config
 from sw_lightning.files import is_picture
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from sw_lightning._checks import check_share, choose
+from sw_lightning._common.checks import check_share, choose
 from sw_lightning.slicers import Slicer, register_slicer
 
 # Parsed flags or an estimator. Their attributes are only known at run time.

@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from sw_lightning._atomic import replacing
+from sw_lightning._common.paths import replacing
 from sw_lightning._runs._files import Record
 from sw_lightning.files import as_text
 

@@ -10,13 +10,13 @@ from typing import Any
 from filelock import FileLock
 
 from sw_lightning import __version__
-from sw_lightning._migration import FORMAT
-from sw_lightning._paths import FileName, split_key
+from sw_lightning._common.paths import FileName, split_key
 from sw_lightning._runs import _folder as folders
 from sw_lightning._runs._cluster import was_requeued
 from sw_lightning._runs._files import CHECKPOINT, CONFIG, RECORD, SUMMARY, Record, config_text, read_config
 from sw_lightning._runs._messages import is_first_rank, say
 from sw_lightning._runs._outputs import Outputs
+from sw_lightning.formats import FORMAT
 
 # Lightning starts the other ranks with the same command line, and they must find the same folder.
 _FOLDER_VARIABLE = "SW_LIGHTNING_RUN_FOLDER"

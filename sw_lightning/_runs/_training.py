@@ -22,15 +22,15 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch.nn.parallel import DistributedDataParallel
 from tqdm.auto import tqdm
 
-from sw_lightning._atomic import replacing
-from sw_lightning._checks import check_count
-from sw_lightning._migration import CHECKPOINT_KEY
+from sw_lightning._common.checks import check_count
+from sw_lightning._common.paths import replacing
 from sw_lightning._runs import _cluster as cluster
 from sw_lightning._runs._files import CHECKPOINT
 from sw_lightning._runs._logging import logger_maker
 from sw_lightning._runs._messages import is_first_rank, say
 from sw_lightning._runs._options import Options, chosen_device
 from sw_lightning._runs._run import RunFolder
+from sw_lightning.formats import CHECKPOINT_KEY
 from sw_lightning.modules import SWModule
 
 _LOG_EVERY = 10

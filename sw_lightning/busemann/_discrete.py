@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from sw_lightning._checks import as_points, as_tensor, check_clouds, check_exact_size, normalised_weights
-from sw_lightning._numerics import host_double, squared_distances
+from sw_lightning._common.checks import as_points, as_tensor, check_clouds, check_exact_size, normalised_weights
+from sw_lightning._common.numerics import host_double, squared_distances
 from sw_lightning.busemann._speed import speed_from
 from sw_lightning.transport import optimal_plan
 

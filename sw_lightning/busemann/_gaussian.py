@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from sw_lightning._numerics import trace_of_root
+from sw_lightning._common.numerics import trace_of_root
 from sw_lightning.busemann._speed import speed_from
 
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from sw_lightning._checks import as_tensor, normalised_weights, working_dtype
-from sw_lightning._numerics import gaussian_spread, widest_float
+from sw_lightning._common.checks import as_tensor, normalised_weights, working_dtype
+from sw_lightning._common.numerics import gaussian_spread, widest_float
 from sw_lightning.busemann._speed import speed_from
 from sw_lightning.transport import sorted_rows, wasserstein_1d
 

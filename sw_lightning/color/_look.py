@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import grid_sample
 
-from sw_lightning._checks import check_positive, check_strength
-from sw_lightning._random import derived_generator
+from sw_lightning._common.checks import check_positive, check_strength
+from sw_lightning._common.random import derived_generator
 from sw_lightning.files import Photo
 
 _NODES = 33

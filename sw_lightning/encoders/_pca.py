@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sw_lightning._atomic import replacing
-from sw_lightning._paths import FileName, naming
+from sw_lightning._common.paths import FileName, naming, replacing
 from sw_lightning.encoders._base import Encoder
 from sw_lightning.files import read_arrays
 

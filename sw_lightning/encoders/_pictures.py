@@ -12,8 +12,7 @@ from PIL import Image, ImageOps
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from sw_lightning._atomic import replacing
-from sw_lightning._paths import cache_folder
+from sw_lightning._common.paths import cache_folder, replacing
 from sw_lightning.encoders._base import Encoder
 from sw_lightning.files import read_photo
 

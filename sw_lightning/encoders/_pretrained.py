@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from sw_lightning._paths import first_line, from_extra
+from sw_lightning._common.paths import first_line, from_extra
 from sw_lightning.encoders._base import Encoder
 
 _AUTOENCODER_SIDE = 64

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from sw_lightning._random import derived_generator, sample_rows
+from sw_lightning._common.random import derived_generator, sample_rows
 from sw_lightning.estimators._measuring import before_and_after
 from sw_lightning.estimators._report import Identity, Report
 from sw_lightning.files import Schema, shortened

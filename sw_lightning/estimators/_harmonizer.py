@@ -12,9 +12,8 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from sw_lightning._checks import check_count, check_share
-from sw_lightning._migration import CHECKPOINT_KEY, FORMAT
-from sw_lightning._random import derived_generator
+from sw_lightning._common.checks import check_count, check_share
+from sw_lightning._common.random import derived_generator
 from sw_lightning._runs._files import CHECKPOINT
 from sw_lightning.estimators._batch_report import batch_report, confounded
 from sw_lightning.estimators._report import POINTS
@@ -37,6 +36,7 @@ from sw_lightning.files import (
     required_annotations,
     surveyed,
 )
+from sw_lightning.formats import CHECKPOINT_KEY, FORMAT
 from sw_lightning.stages import HarmonizingMap
 
 _MOST_BATCHES, _LEAST_SPLIT_ROWS = 500, 30

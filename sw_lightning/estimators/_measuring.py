@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sw_lightning._figures import principal_plane, thinned
-from sw_lightning._random import derived_generator, sample_rows, seeded
+from sw_lightning._common.figures import principal_plane, thinned
+from sw_lightning._common.random import derived_generator, sample_rows, seeded
 from sw_lightning.datamodules import CloudsDataModule
 from sw_lightning.estimators._report import Figures, Identity, Report, StageResult
 from sw_lightning.estimators._whole_rows import checked_rows

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import numpy as np
 import torch
 
-from sw_lightning._figures import draw_clouds, literal, new_figure
+from sw_lightning._common.figures import draw_clouds, literal, new_figure
 from sw_lightning.metrics import Quality
 
 if TYPE_CHECKING:

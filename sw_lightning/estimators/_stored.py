@@ -16,7 +16,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from sw_lightning._paths import FileName
+from sw_lightning._common.paths import FileName
 from sw_lightning._runs._files import CHECKPOINT, CONFIG, SUMMARY, Record
 from sw_lightning._runs._messages import quiet_lightning
 from sw_lightning._runs._run import RunFolder

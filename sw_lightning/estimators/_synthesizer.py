@@ -8,7 +8,7 @@ import torch
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from sw_lightning._checks import check_count
+from sw_lightning._common.checks import check_count
 from sw_lightning._runs._options import check_fits
 from sw_lightning._runs._run import RunFolder
 from sw_lightning.datamodules import CloudsDataModule

@@ -14,8 +14,8 @@ from lightning.pytorch import Trainer
 from sklearn.base import clone
 from torch import Tensor
 
-from sw_lightning._checks import Array, check_count
-from sw_lightning._modes import in_eval_mode
+from sw_lightning._common.checks import Array, check_count
+from sw_lightning._common.modes import in_eval_mode
 from sw_lightning._runs._cluster import is_launched
 from sw_lightning._runs._messages import is_first_rank, say
 from sw_lightning._runs._options import check_fits, loss_arguments, optimizer_arguments

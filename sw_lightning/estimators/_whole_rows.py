@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sw_lightning._random import derived_generator, sample_rows
+from sw_lightning._common.random import derived_generator, sample_rows
 from sw_lightning.datamodules import CloudsDataModule
 from sw_lightning.files import Schema, drawn_classes
 from sw_lightning.metrics import c2st, with_classes

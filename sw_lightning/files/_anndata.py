@@ -10,8 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from sw_lightning._atomic import replacing
-from sw_lightning._paths import first_line, from_extra
+from sw_lightning._common.paths import first_line, from_extra, replacing
 from sw_lightning.files._arrays import check_size
 
 

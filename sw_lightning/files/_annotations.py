@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sw_lightning._paths import naming, split_key
+from sw_lightning._common.paths import naming, split_key
 from sw_lightning.files._anndata import is_anndata, opened_cells
 from sw_lightning.files._arrays import read_arrays
 from sw_lightning.files._columns import ColumnChoice, place_of, shortened

@@ -14,7 +14,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from sw_lightning._checks import check_finite
+from sw_lightning._common.checks import check_finite
 
 MAX_ARRAY_BYTES = 8 * 2**30
 """The largest array that is read into memory."""

@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from sw_lightning._checks import choose
+from sw_lightning._common.checks import choose
 from sw_lightning.files import _numbers as numbers
 from sw_lightning.files._numbers import folded
 from sw_lightning.files._tables import Table

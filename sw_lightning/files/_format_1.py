@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sw_lightning._paths import FileName, naming, split_key
+from sw_lightning._common.paths import FileName, naming, split_key
 from sw_lightning.files import _numbers as numbers
 from sw_lightning.files._columns import LABEL_NAME, ColumnChoice, assign_roles
 from sw_lightning.files._numbers import folded

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from sw_lightning._paths import naming, split_key
+from sw_lightning._common.paths import naming, split_key
 from sw_lightning.files._anndata import is_anndata
 from sw_lightning.files._columns import ColumnChoice, listed, place_of, shortened
 from sw_lightning.files._frames import is_frame

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from sw_lightning._paths import split_key
+from sw_lightning._common.paths import split_key
 from sw_lightning.files._columns import ColumnChoice, as_settings, place_of, shortened
 from sw_lightning.files._frames import FrameTable, is_frame
 from sw_lightning.files._tables import Table, is_table, open_table

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
-from sw_lightning._paths import FileName, naming
+from sw_lightning._common.paths import FileName, naming
 
 MAX_PIXELS = 120 * 10**6
 """The largest picture that is read."""

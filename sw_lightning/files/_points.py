@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sw_lightning._paths import FileName, naming, split_key
+from sw_lightning._common.paths import FileName, naming, split_key
 from sw_lightning.files._anndata import is_anndata, matrix_of, opened_cells
 from sw_lightning.files._annotations import read_annotations
 from sw_lightning.files._arrays import choose_points, read_arrays, to_points

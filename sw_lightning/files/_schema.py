@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sw_lightning._checks import as_points, as_tensor
+from sw_lightning._common.checks import as_points, as_tensor
+from sw_lightning._common.paths import naming, split_key
 from sw_lightning._gaps import Profile, filled
-from sw_lightning._paths import naming, split_key
 from sw_lightning.files._anndata import is_anndata, result_key
 from sw_lightning.files._annotations import Cells, annotation_places, as_cells, classes_of, encoded, read_annotations
 from sw_lightning.files._columns import ColumnChoice, assign_roles, listed, place_of, shortened

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from sw_lightning._paths import FileName, naming, split_key
+from sw_lightning._common.paths import FileName, naming, split_key
 from sw_lightning.files._anndata import result_key, write_with_matrix
 from sw_lightning.files._annotations import Cells, annotation_places, read_annotations
 from sw_lightning.files._arrays import choose_points, read_arrays

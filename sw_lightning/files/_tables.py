@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sw_lightning._paths import from_extra
+from sw_lightning._common.paths import from_extra
 from sw_lightning.files import _numbers as numbers
 from sw_lightning.files._arrays import check_size
 from sw_lightning.files._layout import find_layout, is_blank, is_comment

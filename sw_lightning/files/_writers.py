@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sw_lightning._atomic import replacing
-from sw_lightning._paths import from_extra
+from sw_lightning._common.paths import from_extra, replacing
 from sw_lightning.files import _numbers as numbers
 from sw_lightning.files._columns import WHOLE_KINDS
 from sw_lightning.files._lines import OPENERS

@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from sw_lightning._checks import Array, check_count
+from sw_lightning._common.checks import Array, check_count
 from sw_lightning.labelled._otdd import exact_class_costs
 from sw_lightning.labelled._sets import LabelledSet, comparable
 from sw_lightning.transport import optimal_plan

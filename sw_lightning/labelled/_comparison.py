@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sw_lightning._checks import Array, check_count, choose
-from sw_lightning._numerics import unit
-from sw_lightning._random import derived_generator
+from sw_lightning._common.checks import Array, check_count, choose
+from sw_lightning._common.numerics import unit
+from sw_lightning._common.random import derived_generator
 from sw_lightning.labelled._distance import METHODS, check_feasible, sampled, squared_samples
 from sw_lightning.labelled._sets import LabelledSet, comparable
 from sw_lightning.labelled._sliced import SLICED_METHODS, Slicing

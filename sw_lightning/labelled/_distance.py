@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sw_lightning._checks import Array, check_count, choose
-from sw_lightning._numerics import safe_power
-from sw_lightning._random import Draws, derived_generator
+from sw_lightning._common.checks import Array, check_count, choose
+from sw_lightning._common.numerics import safe_power
+from sw_lightning._common.random import Draws, derived_generator
 from sw_lightning.labelled._otdd import check_otdd_size, squared_otdd
 from sw_lightning.labelled._sets import LabelledSet, comparable
 from sw_lightning.labelled._sliced import SLICED_METHODS, Slicing

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sw_lightning._numerics import gaussian_spread, orthonormalise, trace_of_root, widest_float
-from sw_lightning._random import Draws
+from sw_lightning._common.numerics import gaussian_spread, orthonormalise, trace_of_root, widest_float
+from sw_lightning._common.random import Draws
 from sw_lightning.labelled._reduction import principal_coordinates
 from sw_lightning.labelled._sets import LabelledSet
 from sw_lightning.transport import sorted_rows

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sw_lightning._checks import Array, choose
+from sw_lightning._common.checks import Array, choose
 from sw_lightning.labelled._classes import match_classes
 from sw_lightning.labelled._distance import METHODS, check_feasible, squared_samples
 from sw_lightning.labelled._sets import LabelledSet, comparable

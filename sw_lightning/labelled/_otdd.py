@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from sw_lightning._checks import check_exact_size
-from sw_lightning._numerics import squared_distances, widest_float
+from sw_lightning._common.checks import check_exact_size
+from sw_lightning._common.numerics import squared_distances, widest_float
 from sw_lightning.labelled._sets import LabelledSet
 from sw_lightning.transport import covariance_factor, gaussian_cost, optimal_plan
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.grad import conv2d_input
 
-from sw_lightning._random import Draws
+from sw_lightning._common.random import Draws
 
 _PUBLISHED_STACKS = {
     (32, 32): [(5, 2), (5, 2), (3, 2), (2, 1)],

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from sw_lightning._numerics import orthonormalise
-from sw_lightning._random import derived_generator
+from sw_lightning._common.numerics import orthonormalise
+from sw_lightning._common.random import derived_generator
 
 _ITERATIONS = 10
 # Keeps the iteration at full rank when the data has fewer dimensions than are asked for.

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sw_lightning._checks import Array, as_points, as_tensor, encode_labels
+from sw_lightning._common.checks import Array, as_points, as_tensor, encode_labels
 
 
 class LabelledSet:

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from sw_lightning._checks import check_count, choose
-from sw_lightning._numerics import full_precision
-from sw_lightning._random import Draws
+from sw_lightning._common.checks import check_count, choose
+from sw_lightning._common.numerics import full_precision
+from sw_lightning._common.random import Draws
 from sw_lightning.labelled._label_terms import GaussianBusemann, LabelTerm, LineBusemann, Moments
 from sw_lightning.labelled._projections import convolutional_directions
 from sw_lightning.labelled._sets import LabelledSet

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from sw_lightning._checks import Array, as_tensor
-from sw_lightning._numerics import full_precision, is_readable, safe_power
+from sw_lightning._common.checks import Array, as_tensor
+from sw_lightning._common.numerics import full_precision, is_readable, safe_power
 from sw_lightning.loss._objectives import PLAIN, Objective
 from sw_lightning.loss._record import LossRecord
 from sw_lightning.slicers import Clouds, Slicer

@@ -3,8 +3,8 @@
 import numpy as np
 import torch
 
-from sw_lightning._checks import check_count
-from sw_lightning._random import derived_generator, derived_seed
+from sw_lightning._common.checks import check_count
+from sw_lightning._common.random import derived_generator, derived_seed
 from sw_lightning.loss._function import sliced_wasserstein, spherical_sliced_wasserstein
 from sw_lightning.loss._laws import (
     Law,

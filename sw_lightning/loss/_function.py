@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from sw_lightning._checks import check_count, check_order, wants_portable
+from sw_lightning._common.checks import check_count, check_order, wants_portable
 from sw_lightning.loss._laws import Law
 from sw_lightning.loss._local import evaluate_any, local_clouds
 from sw_lightning.loss._objectives import PLAIN, GreatCircles, Objective

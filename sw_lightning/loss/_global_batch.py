@@ -11,10 +11,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sw_lightning import _distributed as group
-from sw_lightning._checks import Array, as_tensor, as_weights, check_clouds, normalised_weights, working_dtype
-from sw_lightning._chunks import in_chunks, slices_per_chunk
-from sw_lightning._numerics import full_precision, scaled_product, tame_padding, widest_float
+from sw_lightning._common import distributed as group
+from sw_lightning._common.checks import Array, as_tensor, as_weights, check_clouds, normalised_weights, working_dtype
+from sw_lightning._common.numerics import (
+    full_precision,
+    in_chunks,
+    scaled_product,
+    slices_per_chunk,
+    tame_padding,
+    widest_float,
+)
 from sw_lightning.loss._objectives import PLAIN, Objective
 from sw_lightning.slicers import Clouds
 from sw_lightning.transport import Matching, line_costs_and_slopes

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, Independent, MultivariateNormal, Normal
 
-from sw_lightning._modes import same_randomness
-from sw_lightning._numerics import full_precision, host_double, unit, widest_float
+from sw_lightning._common.modes import same_randomness
+from sw_lightning._common.numerics import full_precision, host_double, unit, widest_float
 
 
 @dataclass(frozen=True)

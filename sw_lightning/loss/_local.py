@@ -6,8 +6,8 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from sw_lightning._checks import Array, as_tensor, check_clouds, normalised_weights, working_dtype
-from sw_lightning._numerics import tame_padding
+from sw_lightning._common.checks import Array, as_tensor, check_clouds, normalised_weights, working_dtype
+from sw_lightning._common.numerics import tame_padding
 from sw_lightning.loss._evaluation import evaluate
 from sw_lightning.loss._objectives import PLAIN, Objective
 from sw_lightning.loss._record import LossRecord

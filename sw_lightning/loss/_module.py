@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sw_lightning import _distributed as group
-from sw_lightning._checks import as_tensor, check_count, check_order, choose, wants_portable
-from sw_lightning._migration import migrated_extra_state
+from sw_lightning._common import distributed as group
+from sw_lightning._common.checks import as_tensor, check_count, check_order, choose, wants_portable
+from sw_lightning.formats import migrated_extra_state
 from sw_lightning.loss._global_batch import Agreement, sharded_clouds
 from sw_lightning.loss._laws import Law, is_law
 from sw_lightning.loss._local import evaluate_any, is_batch, local_clouds

@@ -7,8 +7,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from sw_lightning._checks import Array, as_tensor
-from sw_lightning._numerics import is_readable, unit
+from sw_lightning._common.checks import Array, as_tensor
+from sw_lightning._common.numerics import is_readable, unit
 from sw_lightning.loss._laws import (
     Law,
     UniformSphere,

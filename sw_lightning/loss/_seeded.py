@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sw_lightning import _distributed as group
-from sw_lightning._checks import check_count, working_dtype
-from sw_lightning._random import Draws, derived_generator, derived_seed
+from sw_lightning._common import distributed as group
+from sw_lightning._common.checks import check_count, working_dtype
+from sw_lightning._common.random import Draws, derived_generator, derived_seed
 
 # These have no generator of their own.
 _DRAWN_ON_THE_HOST = ("cpu", "meta", "xla")

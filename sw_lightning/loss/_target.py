@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from sw_lightning import _distributed as group
-from sw_lightning._checks import Array, as_tensor, check_clouds
-from sw_lightning._random import Draws
+from sw_lightning._common import distributed as group
+from sw_lightning._common.checks import Array, as_tensor, check_clouds
+from sw_lightning._common.random import Draws
 from sw_lightning.loss._laws import Law, check_law, is_law, sample_law
 from sw_lightning.loss._objectives import Objective
 from sw_lightning.slicers import Slicer

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sw_lightning._numerics import commonest_first
+from sw_lightning._common.numerics import commonest_first
 from sw_lightning.files import PASSING_KINDS, Column, coded, coding_of
 
 _SHOWN_CLASSES = 12

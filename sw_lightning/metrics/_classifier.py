@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sw_lightning._checks import Array, check_clouds, choose
-from sw_lightning._gaussians import column_units
-from sw_lightning._numerics import host_double, principal_scores
-from sw_lightning._random import derived_generator, sample_rows
+from sw_lightning._common.checks import Array, check_clouds, choose
+from sw_lightning._common.gaussians import column_units
+from sw_lightning._common.numerics import host_double, principal_scores
+from sw_lightning._common.random import derived_generator, sample_rows
 from sw_lightning.files import matched_clouds
 
 _LEAST_ROWS, _MOST_ROWS = 30, 1500

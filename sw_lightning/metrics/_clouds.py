@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sw_lightning import _distributed as group
-from sw_lightning._checks import as_tensor, check_count, check_exact_size, check_order
-from sw_lightning._random import capped_rows, derived_seed
+from sw_lightning._common import distributed as group
+from sw_lightning._common.checks import as_tensor, check_count, check_exact_size, check_order
+from sw_lightning._common.random import capped_rows, derived_seed
 from sw_lightning.loss import Law, is_law, sample_law, sliced_wasserstein
 from sw_lightning.metrics._rows import RowsMetric
 from sw_lightning.transport import (

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sw_lightning._checks import check_count
+from sw_lightning._common.checks import check_count
+from sw_lightning._common.gaussians import column_units
+from sw_lightning._common.numerics import host_double, principal_scores, unit
+from sw_lightning._common.random import derived_generator, derived_seed, sample_rows
 from sw_lightning._gaps import filled, profile_of
-from sw_lightning._gaussians import column_units
-from sw_lightning._numerics import host_double, principal_scores, unit
-from sw_lightning._random import derived_generator, derived_seed, sample_rows
 from sw_lightning.files import ColumnChoice, Points, Sheet, other_columns, read_sheets, warn_of_codes
 from sw_lightning.loss import sliced_wasserstein
 from sw_lightning.metrics._categories import class_scores, shared_classes, with_classes

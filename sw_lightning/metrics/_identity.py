@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sw_lightning._checks import Array, as_points, as_tensor
-from sw_lightning._gaussians import column_units
-from sw_lightning._random import derived_generator, sample_rows
+from sw_lightning._common.checks import Array, as_points, as_tensor
+from sw_lightning._common.gaussians import column_units
+from sw_lightning._common.random import derived_generator, sample_rows
 
 _NEIGHBOURS, _LEAST_ROWS, _MOST_ROWS, _FOLDS = 15, 10, 5000, 5
 

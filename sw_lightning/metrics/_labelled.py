@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torchmetrics.utilities import dim_zero_cat
 
-from sw_lightning._checks import choose, encode_labels
-from sw_lightning._random import derived_seed
+from sw_lightning._common.checks import choose, encode_labels
+from sw_lightning._common.random import derived_seed
 from sw_lightning.labelled import METHODS, dataset_distance
 from sw_lightning.metrics._rows import RowsMetric
 

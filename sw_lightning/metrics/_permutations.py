@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sw_lightning._threads import in_parts
+from sw_lightning._common.threads import in_parts
 
 # Keeps a few extreme rows from deciding a slice.
 _LEAST_VARIANCE = 0.02
@@ -75,7 +75,7 @@ def _running_gaps_portable(
 @cache
 def _kernel() -> Callable[[np.ndarray, np.ndarray, np.ndarray, np.float32], np.ndarray]:
     try:
-        from sw_lightning._compiled import compiled  # Numba is slow to import
+        from sw_lightning._common.compiled import compiled  # Numba is slow to import
     except ImportError:
         return _running_gaps_portable
     return compiled(_running_gaps)

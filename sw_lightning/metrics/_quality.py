@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sw_lightning._checks import Array, as_points, check_clouds
-from sw_lightning._gaussians import column_units
-from sw_lightning._numerics import host_double, principal_scores
-from sw_lightning._random import derived_generator, sample_rows
+from sw_lightning._common.checks import Array, as_points, check_clouds
+from sw_lightning._common.gaussians import column_units
+from sw_lightning._common.numerics import host_double, principal_scores
+from sw_lightning._common.random import derived_generator, sample_rows
 from sw_lightning.metrics._classifier import c2st
 from sw_lightning.metrics._clouds import SlicedWassersteinDistance, WassersteinDistance
 from sw_lightning.transport import GaussianMap, covariance_factor, wasserstein_1d

@@ -7,8 +7,8 @@ from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
-from sw_lightning._checks import as_tensor, check_clouds, check_finite
-from sw_lightning._numerics import widest_float
+from sw_lightning._common.checks import as_tensor, check_clouds, check_finite
+from sw_lightning._common.numerics import widest_float
 
 
 class RowsMetric(Metric):

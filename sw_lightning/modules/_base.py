@@ -10,11 +10,11 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 from torch.optim import Optimizer
 
-from sw_lightning import _distributed as group
-from sw_lightning._checks import check_rate, check_share
-from sw_lightning._modes import HALF_TYPES, in_eval_mode, in_float32, same_randomness
-from sw_lightning._numerics import mean_variance
-from sw_lightning._random import Draws, derived_generator
+from sw_lightning._common import distributed as group
+from sw_lightning._common.checks import check_rate, check_share
+from sw_lightning._common.modes import HALF_TYPES, in_eval_mode, in_float32, same_randomness
+from sw_lightning._common.numerics import mean_variance
+from sw_lightning._common.random import Draws, derived_generator
 from sw_lightning.loss import LossRecord, SlicedWassersteinLoss
 from sw_lightning.modules import _optimizers as optimizers
 from sw_lightning.modules._optimizers import UNIT_RATE, LRSchedulerCallable, OptimizerCallable

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from sw_lightning import _distributed as group
-from sw_lightning._checks import as_tensor, working_dtype
-from sw_lightning._loaders import FLOW_BATCHES_PER_EPOCH, Repeated
-from sw_lightning._random import derived_generator
+from sw_lightning._common import distributed as group
+from sw_lightning._common.checks import as_tensor, working_dtype
+from sw_lightning._common.loaders import FLOW_BATCHES_PER_EPOCH, Repeated
+from sw_lightning._common.random import derived_generator
 from sw_lightning.labelled import DatasetObjective, OwnDistance
 from sw_lightning.modules._flow import Flow
 from sw_lightning.modules._optimizers import LRSchedulerCallable, OptimizerCallable, momentum_of

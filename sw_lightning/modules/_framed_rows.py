@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from sw_lightning._numerics import full_precision
+from sw_lightning._common.numerics import full_precision
 from sw_lightning.stages import Batch
 
 _ROWS_AT_ONCE = 16_384

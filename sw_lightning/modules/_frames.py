@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from sw_lightning._gaussians import Moments, SymmetricMap, fit_moments, whitening_power
+from sw_lightning._common.gaussians import Moments, SymmetricMap, fit_moments, whitening_power
 from sw_lightning.stages import Batch, Stage
 
 

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sw_lightning import _distributed as group
-from sw_lightning._checks import check_count
-from sw_lightning._random import Draws, derived_generator
+from sw_lightning._common import distributed as group
+from sw_lightning._common.checks import check_count
+from sw_lightning._common.random import Draws, derived_generator
 from sw_lightning.modules._methods import GENERATOR_PRESETS, Method
 from sw_lightning.modules._network import NetworkModule, named
 from sw_lightning.modules._optimizers import LRSchedulerCallable, OptimizerCallable

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sw_lightning._random import derived_generator
+from sw_lightning._common.random import derived_generator
 from sw_lightning.loss import sliced_wasserstein
 from sw_lightning.modules._frames import Frame
 from sw_lightning.stages import Batch, discrepancy_after_spread

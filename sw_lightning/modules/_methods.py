@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from sw_lightning._checks import choose
+from sw_lightning._common.checks import choose
 from sw_lightning.modules._frames import Frame, GeneratorFrame, PotentialFrame, TranslatorFrame
 from sw_lightning.modules._kept import Stopping, discrepancy
 from sw_lightning.modules._networks import (

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from sw_lightning import _distributed as group
-from sw_lightning._checks import Array, as_tensor, check_count
-from sw_lightning._migration import migrate_network_weights
-from sw_lightning._modes import in_eval_mode
-from sw_lightning._numerics import full_precision, tame_padding
-from sw_lightning._random import seeded
+from sw_lightning._common import distributed as group
+from sw_lightning._common.checks import Array, as_tensor, check_count
+from sw_lightning._common.modes import in_eval_mode
+from sw_lightning._common.numerics import full_precision, tame_padding
+from sw_lightning._common.random import seeded
 from sw_lightning.files import Schema, limited
+from sw_lightning.formats import migrate_network_weights
 from sw_lightning.loss import LossRecord
 from sw_lightning.modules._base import CloudPair, SWModule
 from sw_lightning.modules._framed_rows import FramedRows

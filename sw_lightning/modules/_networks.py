@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
-from sw_lightning._checks import check_count
+from sw_lightning._common.checks import check_count
 
 
 def paper_network(widths: Sequence[int]) -> nn.Sequential:

@@ -9,8 +9,8 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 from torch.optim import Optimizer
 
-from sw_lightning import _distributed as group
-from sw_lightning._checks import (
+from sw_lightning._common import distributed as group
+from sw_lightning._common.checks import (
     as_points,
     as_tensor,
     check_clouds,
@@ -19,8 +19,8 @@ from sw_lightning._checks import (
     normalised_weights,
     working_dtype,
 )
-from sw_lightning._loaders import Repeated, flow_target_loader
-from sw_lightning._random import derived_generator
+from sw_lightning._common.loaders import Repeated, flow_target_loader
+from sw_lightning._common.random import derived_generator
 from sw_lightning.modules._base import CloudPair
 from sw_lightning.modules._flow import Flow
 from sw_lightning.modules._optimizers import LRSchedulerCallable, OptimizerCallable, momentum_of

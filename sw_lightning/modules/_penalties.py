@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sw_lightning import _distributed as group
-from sw_lightning._numerics import full_precision, scaled_product
+from sw_lightning._common import distributed as group
+from sw_lightning._common.numerics import full_precision, scaled_product
 from sw_lightning.modules._frames import Frame, PotentialFrame
 from sw_lightning.modules._networks import Potential
 from sw_lightning.stages import Batch

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from sw_lightning._numerics import mean_variance
+from sw_lightning._common.numerics import mean_variance
 from sw_lightning.modules._frames import Frame
 from sw_lightning.stages import Batch
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from sw_lightning import _distributed as group
-from sw_lightning._loaders import Repeated
-from sw_lightning._random import derived_generator
+from sw_lightning._common import distributed as group
+from sw_lightning._common.loaders import Repeated
+from sw_lightning._common.random import derived_generator
 from sw_lightning.stages import Batch
 
 _MOST_ROWS = 20_000

@@ -8,9 +8,9 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
-from sw_lightning._checks import check_count
-from sw_lightning._migration import CHECKPOINT_KEY, FORMAT, migrate_checkpoint
-from sw_lightning._spawned import ReturnsResults
+from sw_lightning._common.checks import check_count
+from sw_lightning._common.spawned import ReturnsResults
+from sw_lightning.formats import CHECKPOINT_KEY, FORMAT, migrate_checkpoint
 from sw_lightning.rates import DivergenceGuard, RateController
 
 # These matter only to training, so a checkpoint that was made with them still predicts without.

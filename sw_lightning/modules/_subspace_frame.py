@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from sw_lightning._gaussians import column_units
+from sw_lightning._common.gaussians import column_units
 from sw_lightning.modules._frames import Frame
 from sw_lightning.stages import Batch, Subspace
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from sw_lightning._checks import Array, choose
+from sw_lightning._common.checks import Array, choose
 from sw_lightning.files import Schema
 from sw_lightning.modules._methods import TRANSLATOR_PRESETS, Method
 from sw_lightning.modules._network import NetworkModule, named

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from sw_lightning import _distributed as group
-from sw_lightning._numerics import full_precision
-from sw_lightning._random import derived_generator
+from sw_lightning._common import distributed as group
+from sw_lightning._common.numerics import full_precision
+from sw_lightning._common.random import derived_generator
 
 _POWER_ITERATIONS = 8
 _PROBE_LENGTH = 1e-2

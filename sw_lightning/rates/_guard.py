@@ -8,8 +8,8 @@ import torch
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
-from sw_lightning import _distributed as group
-from sw_lightning._checks import choose
+from sw_lightning._common import distributed as group
+from sw_lightning._common.checks import choose
 
 WINDOW = 25
 """Updates between the guard's checks. A check waits for the device, which every step should not."""

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from sw_lightning._checks import check_positive
+from sw_lightning._common.checks import check_positive
 from sw_lightning.loss import LossRecord
 from sw_lightning.rates._curvature import slice_curvature
 from sw_lightning.rates._guard import WINDOW

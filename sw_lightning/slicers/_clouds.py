@@ -7,9 +7,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from sw_lightning._chunks import in_chunks, slices_per_chunk
-from sw_lightning._numerics import full_precision
-from sw_lightning._random import Draws
+from sw_lightning._common.numerics import full_precision, in_chunks, slices_per_chunk
+from sw_lightning._common.random import Draws
 from sw_lightning.transport import Matching, largest_slice_gap, line_costs, mean_slice_cost, slice_costs
 
 

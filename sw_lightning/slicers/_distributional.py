@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from sw_lightning._checks import check_positive, choose
-from sw_lightning._numerics import unit
+from sw_lightning._common.checks import check_positive, choose
+from sw_lightning._common.numerics import unit
 from sw_lightning.slicers._ascent import AscentSlicer
 from sw_lightning.slicers._clouds import Clouds
 from sw_lightning.slicers._inner_adam import InnerAdam

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from sw_lightning._checks import check_positive, choose
-from sw_lightning._numerics import safe_power
+from sw_lightning._common.checks import check_positive, choose
+from sw_lightning._common.numerics import safe_power
 from sw_lightning.slicers._ascent import CONVENTIONS
 from sw_lightning.slicers._base import Slicer
 from sw_lightning.slicers._clouds import Clouds

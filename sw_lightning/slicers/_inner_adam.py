@@ -6,7 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from sw_lightning._numerics import host_double
+from sw_lightning._common.numerics import host_double
 
 
 @dataclass

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from sw_lightning._checks import check_count
+from sw_lightning._common.checks import check_count
 from sw_lightning.slicers._sphere import check_kappa
 
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import leaky_relu
 
-from sw_lightning._checks import check_count, check_positive
-from sw_lightning._random import derived_generator
+from sw_lightning._common.checks import check_count, check_positive
+from sw_lightning._common.random import derived_generator
 from sw_lightning.slicers._clouds import Clouds
 from sw_lightning.slicers._inner_adam import InnerAdam
 from sw_lightning.slicers._uniform import UniformSlicer

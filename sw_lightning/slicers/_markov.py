@@ -6,8 +6,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from sw_lightning._checks import check_count
-from sw_lightning._numerics import unit
+from sw_lightning._common.checks import check_count
+from sw_lightning._common.numerics import unit
 from sw_lightning.slicers._ascent import AscentSlicer
 from sw_lightning.slicers._clouds import Clouds
 from sw_lightning.slicers._sphere import check_kappa, orthogonal_directions, sample_von_mises_fisher

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from sw_lightning._checks import check_count
-from sw_lightning._numerics import orthonormalise, unit
+from sw_lightning._common.checks import check_count
+from sw_lightning._common.numerics import orthonormalise, unit
 from sw_lightning.slicers._ascent import AscentSlicer
 from sw_lightning.slicers._clouds import Clouds
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from sw_lightning._numerics import unit
+from sw_lightning._common.numerics import unit
 from sw_lightning.slicers._base import Slicer
 from sw_lightning.slicers._clouds import Clouds
 from sw_lightning.slicers._energy import EBSWSlicer

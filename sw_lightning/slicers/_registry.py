@@ -3,7 +3,7 @@
 import inspect
 from typing import Any
 
-from sw_lightning._checks import choose
+from sw_lightning._common.checks import choose
 from sw_lightning.slicers._base import Slicer
 from sw_lightning.slicers._distributional import DSWSlicer
 from sw_lightning.slicers._energy import EBSWSlicer

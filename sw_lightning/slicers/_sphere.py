@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sw_lightning._numerics import unit
-from sw_lightning._random import Draws
+from sw_lightning._common.numerics import unit
+from sw_lightning._common.random import Draws
 
 
 def check_kappa(kappa: float) -> None:

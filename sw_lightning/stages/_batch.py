@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sw_lightning._random import derived_generator, sample_rows
+from sw_lightning._common.random import derived_generator, sample_rows
 from sw_lightning.files import Schema
 from sw_lightning.stages._far_values import far_values
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sw_lightning._numerics import full_precision
+from sw_lightning._common.numerics import full_precision
 from sw_lightning.stages._batch import Batch
 
 

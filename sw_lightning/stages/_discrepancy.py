@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding
 
-from sw_lightning._gaussians import column_units
-from sw_lightning._random import derived_generator, sample_rows
+from sw_lightning._common.gaussians import column_units
+from sw_lightning._common.random import derived_generator, sample_rows
 from sw_lightning.stages._batch import Batch
 from sw_lightning.stages._columns import discrete_columns
 from sw_lightning.stages._monotone import even_levels, quantiles

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sw_lightning._common.gaussians import column_units
+from sw_lightning._common.numerics import full_precision
+from sw_lightning._common.random import derived_generator, sample_rows, seeded
 from sw_lightning._gaps import Profile, filled, profile_of
-from sw_lightning._gaussians import column_units
-from sw_lightning._numerics import full_precision
-from sw_lightning._random import derived_generator, sample_rows, seeded
 from sw_lightning.files import Schema, limited
 from sw_lightning.stages._batch import Batch
 from sw_lightning.stages._chain import Chain, take_saved_shapes

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from sw_lightning._gaussians import Symmetric, SymmetricMap, fit_moments
+from sw_lightning._common.gaussians import Symmetric, SymmetricMap, fit_moments
 from sw_lightning.stages._batch import Batch
 from sw_lightning.stages._chain import Stage
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from sw_lightning._gaussians import column_units
-from sw_lightning._numerics import host_double
+from sw_lightning._common.gaussians import column_units
+from sw_lightning._common.numerics import host_double
 from sw_lightning.stages._batch import Batch
 from sw_lightning.stages._chain import Stage
 from sw_lightning.stages._groups import k_means

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sw_lightning._checks import check_count
-from sw_lightning._numerics import orthonormalise, unit
+from sw_lightning._common.checks import check_count
+from sw_lightning._common.numerics import orthonormalise, unit
 from sw_lightning.stages._batch import Batch
 from sw_lightning.stages._chain import Stage
 from sw_lightning.stages._monotone import even_levels, interpolated, knots, quantiles

@@ -5,9 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from sw_lightning._checks import Array, as_points, check_clouds, check_count
-from sw_lightning._numerics import full_precision
-from sw_lightning._random import seeded
+from sw_lightning._common.checks import Array, as_points, check_clouds, check_count
+from sw_lightning._common.numerics import full_precision
+from sw_lightning._common.random import seeded
 from sw_lightning.files import matched_clouds
 from sw_lightning.stages._batch import Batch
 from sw_lightning.stages._chain import Chain

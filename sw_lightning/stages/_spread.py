@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from sw_lightning._gaussians import column_units
+from sw_lightning._common.gaussians import column_units
 from sw_lightning.stages._batch import Batch
 from sw_lightning.stages._chain import Stage
 from sw_lightning.stages._discrepancy import Discrepancy

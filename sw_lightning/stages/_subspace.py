@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from sw_lightning._gaussians import bounded, column_units, whitening_power
-from sw_lightning._numerics import host_double, orthonormalise
-from sw_lightning._random import derived_generator
+from sw_lightning._common.gaussians import bounded, column_units, whitening_power
+from sw_lightning._common.numerics import host_double, orthonormalise
+from sw_lightning._common.random import derived_generator
 
 _MOST_COMPONENTS = 64
 _LEAST_COMPONENTS, _ROWS_PER_COMPONENT = 8, 25

@@ -1,6 +1,6 @@
 """The effective-subspace scaling factor (ESSF), and estimators of the effective dimension k."""
 
-from sw_lightning._gaussians import column_units
+from sw_lightning._common.gaussians import column_units
 from sw_lightning.theory._dimension import (
     DimensionEstimator,
     NumericalRank,

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from sw_lightning._checks import Array, as_points, as_tensor, check_count, check_positive, choose
+from sw_lightning._common.checks import Array, as_points, as_tensor, check_count, check_positive, choose
 from sw_lightning.theory._spectrum import Spectrum
 
 DimensionEstimator = Callable[[Spectrum], float]

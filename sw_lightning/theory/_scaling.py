@@ -4,7 +4,7 @@ import math
 
 from torch import Tensor
 
-from sw_lightning._checks import as_points, check_clouds, check_order, check_positive, orthonormal_basis
+from sw_lightning._common.checks import as_points, check_clouds, check_order, check_positive, orthonormal_basis
 from sw_lightning.theory._spectrum import Spectrum
 
 

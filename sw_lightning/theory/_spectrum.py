@@ -5,7 +5,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from sw_lightning._numerics import full_precision, widest_float
+from sw_lightning._common.numerics import full_precision, widest_float
 
 
 def _square_sum(values: Tensor) -> float:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from sw_lightning._numerics import full_precision
-from sw_lightning._paths import first_line
+from sw_lightning._common.numerics import full_precision
+from sw_lightning._common.paths import first_line
 from sw_lightning.loss import LossRecord, watch_losses
 from sw_lightning.tracing._graph import graph_nodes
 from sw_lightning.tracing._terms import Convention, Term, reported_term, traced_terms

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.autograd import grad
 
-from sw_lightning._checks import working_dtype
-from sw_lightning._numerics import safe_power, unit
-from sw_lightning._random import derived_generator
+from sw_lightning._common.checks import working_dtype
+from sw_lightning._common.numerics import safe_power, unit
+from sw_lightning._common.random import derived_generator
 from sw_lightning.loss import LossRecord
 from sw_lightning.tracing._graph import graph_nodes
 from sw_lightning.tracing._tracer import Sorted, Tracer

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from sw_lightning._checks import as_tensor, check_count, check_strength
-from sw_lightning._paths import FileName, split_key
+from sw_lightning._common.checks import as_tensor, check_count, check_strength
+from sw_lightning._common.paths import FileName, split_key
 from sw_lightning.color import Look
 from sw_lightning.encoders import Encoder, PCAEncoder, encode_pictures, read_pictures
 from sw_lightning.files import (

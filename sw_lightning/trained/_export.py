@@ -7,9 +7,8 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from sw_lightning._atomic import replacing
-from sw_lightning._modes import in_eval_mode
-from sw_lightning._paths import FileName, from_extra
+from sw_lightning._common.modes import in_eval_mode
+from sw_lightning._common.paths import FileName, from_extra, replacing
 from sw_lightning.color import Look
 from sw_lightning.modules import ResidualTranslator, SWGenerator
 from sw_lightning.stages import HarmonizingMap

@@ -8,7 +8,7 @@ from PIL import Image
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from sw_lightning._atomic import replacing
+from sw_lightning._common.paths import replacing
 from sw_lightning.files import is_picture
 
 

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sw_lightning._migration import CHECKPOINT_KEY, check_format
-from sw_lightning._paths import FileName, first_line
+from sw_lightning._common.paths import FileName, first_line
 from sw_lightning._runs._files import CHECKPOINT, CONFIG, DECODER, Record, read_config
 from sw_lightning.color import Look
 from sw_lightning.encoders import Encoder, PCAEncoder, pretrained_encoder
 from sw_lightning.files import Schema, names_read_in_format_1
+from sw_lightning.formats import CHECKPOINT_KEY, check_format
 from sw_lightning.modules import DatasetFlow, Method, ParticleFlow, ResidualTranslator, SWGenerator
 from sw_lightning.slicers import Clouds, Slicer, slicer_names
 from sw_lightning.stages import HarmonizingMap

@@ -1,6 +1,6 @@
 """Optimal transport on the line, which every sliced distance ends in, and exact and Gaussian transport."""
 
-from sw_lightning._checks import MAX_EXACT_PAIRS
+from sw_lightning._common.checks import MAX_EXACT_PAIRS
 from sw_lightning.transport._bound import wasserstein_bound
 from sw_lightning.transport._circle import circle_costs, uniform_circle_costs
 from sw_lightning.transport._debiased import DebiasedDistance, debiased_wasserstein

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from sw_lightning._checks import Array, as_points, check_clouds, check_count, normalised_weights
-from sw_lightning._numerics import host_double, squared_distances
+from sw_lightning._common.checks import Array, as_points, check_clouds, check_count, normalised_weights
+from sw_lightning._common.numerics import host_double, squared_distances
 from sw_lightning.transport._exact import optimal_plan
 from sw_lightning.transport._matching import DUST
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from sw_lightning._numerics import widest_float
+from sw_lightning._common.numerics import widest_float
 from sw_lightning.transport._line import ranked, sorted_rows
 from sw_lightning.transport._matching import DUST, Matching
 from sw_lightning.transport._portable import cumulative_weights, gap_costs

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sw_lightning._threads import in_parts
+from sw_lightning._common.threads import in_parts
 from sw_lightning.transport._cpu_rows import solve_clouds, solve_rows, sort_rows
 from sw_lightning.transport._matching import Matching
 

@@ -10,7 +10,7 @@ registers. Leaves come in several lengths, so that a row is padded by at most a 
 
 import numpy as np
 
-from sw_lightning._compiled import inlined, inner
+from sw_lightning._common.compiled import inlined, inner
 from sw_lightning.transport import _cpu_vectors as vectors
 from sw_lightning.transport._cpu_vectors import VECTOR_BYTES
 

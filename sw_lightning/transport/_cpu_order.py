@@ -9,7 +9,7 @@ is first dealt into buckets, which also fit the cache.
 import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
-from sw_lightning._compiled import inlined, inner
+from sw_lightning._common.compiled import inlined, inner
 from sw_lightning.transport._cpu_network import sort_into
 
 # Keys tell values apart up to 2^4 - 1 spreads from the centre. They are the bits of 1 + that distance, as a float32.

@@ -6,7 +6,7 @@ for each pair of clouds, which is empty if they are equal.
 
 import numpy as np
 
-from sw_lightning._compiled import compiled, inlined, inner, inner_sums
+from sw_lightning._common.compiled import compiled, inlined, inner, inner_sums
 from sw_lightning.transport._cpu_match import line_up, match_by_mass, match_one_to_one
 from sw_lightning.transport._cpu_network import workspace
 from sw_lightning.transport._cpu_order import order_row, sort_row

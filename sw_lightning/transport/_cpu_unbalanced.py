@@ -11,7 +11,7 @@ import math
 
 import numpy as np
 
-from sw_lightning._compiled import compiled, inlined, inner
+from sw_lightning._common.compiled import compiled, inlined, inner
 from sw_lightning.transport._cpu_match import cost_and_slope
 
 # The rows of a side's table.

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sw_lightning._checks import Array, as_points, check_clouds, check_exact_size
-from sw_lightning._numerics import host_double, squared_distances
-from sw_lightning._random import derived_generator
+from sw_lightning._common.checks import Array, as_points, check_clouds, check_exact_size
+from sw_lightning._common.numerics import host_double, squared_distances
+from sw_lightning._common.random import derived_generator
 from sw_lightning.transport._exact import plan_and_potentials
 
 

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sw_lightning._checks import as_points, check_clouds, check_exact_size, normalised_weights
-from sw_lightning._numerics import safe_power, squared_distances
+from sw_lightning._common.checks import as_points, check_clouds, check_exact_size, normalised_weights
+from sw_lightning._common.numerics import safe_power, squared_distances
 
 _OPTIMAL = 1
 

@@ -2,7 +2,7 @@
 
 import warnings
 
-from sw_lightning._paths import first_line
+from sw_lightning._common.paths import first_line
 
 
 def warn_of_fallback(what: str, error: Exception) -> None:

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from sw_lightning._checks import Array, as_points, check_clouds
-from sw_lightning._gaussians import SymmetricMap, fit_moments
-from sw_lightning._numerics import host_double
+from sw_lightning._common.checks import Array, as_points, check_clouds
+from sw_lightning._common.gaussians import SymmetricMap, fit_moments
+from sw_lightning._common.numerics import host_double
 from sw_lightning.files import matched_clouds
 
 

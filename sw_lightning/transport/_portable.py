@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from sw_lightning._numerics import widest_float
+from sw_lightning._common.numerics import widest_float
 from sw_lightning.transport._matching import DUST, Matching
 
 

@@ -5,8 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sw_lightning._chunks import in_chunks, slices_per_chunk
-from sw_lightning._numerics import full_precision, scaled_product
+from sw_lightning._common.numerics import full_precision, in_chunks, scaled_product, slices_per_chunk
 from sw_lightning.transport._line import Solver, cpu_kernels, differentiable_gradients, line_costs, tuned_solver
 from sw_lightning.transport._matching import Matching
 from sw_lightning.transport._portable import matched_gaps

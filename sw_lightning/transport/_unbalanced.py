@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sw_lightning._numerics import host_double
-from sw_lightning._threads import in_parts
+from sw_lightning._common.numerics import host_double
+from sw_lightning._common.threads import in_parts
 from sw_lightning.transport._line import ranked
 from sw_lightning.transport._matching import Matching
 

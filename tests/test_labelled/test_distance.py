@@ -9,7 +9,7 @@ from scipy.stats import norm
 from support import pot_w2
 
 from sw_lightning import dataset_distance, dataset_distance_matrix
-from sw_lightning._random import Draws
+from sw_lightning._common.random import Draws
 from sw_lightning.labelled import METHODS, _sliced, match_classes
 from sw_lightning.labelled._label_terms import Moments
 from sw_lightning.labelled._projections import convolutional_directions

@@ -48,7 +48,7 @@ def test_ragged_weighted_batches_equal_a_loop_over_pot(backend, lengths, dim, p,
 @BACKENDS
 @pytest.mark.parametrize(("dim", "slices"), [(3, 20), (12, 5), (12, 40)])
 def test_leading_dimensions_broadcast(backend, dim, slices, monkeypatch):
-    monkeypatch.setattr("sw_lightning._chunks._CPU_CHUNK_VALUES", 1)
+    monkeypatch.setattr("sw_lightning._common.numerics._CPU_CHUNK_VALUES", 1)
     x, y = torch.randn(2, 1, 9, dim).requires_grad_(), torch.randn(3, 9, dim).requires_grad_()
     arguments = {"directions": unit_directions(slices, dim), "backend": backend}
     looped = torch.stack([torch.stack([sliced_wasserstein(a, b, **arguments) for b in y]) for a in x[:, 0]])

@@ -59,7 +59,7 @@ def test_a_changed_onednn_operator_gives_one_warning(monkeypatch):
 @pytest.mark.parametrize("shape", [(3000, 3), (3, 900, 2), (2000, 20)])
 def test_any_number_of_threads_agrees(shape, team, monkeypatch):
     if not team:
-        monkeypatch.setattr("sw_lightning._threads._torchs_team", lambda: None)
+        monkeypatch.setattr("sw_lightning._common.threads._torchs_team", lambda: None)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     x, y, directions = torch.randn(shape).requires_grad_(), torch.randn(shape), torch.randn(41, shape[-1])
     values = [sliced_wasserstein(x, y, directions=directions, backend=one).sum() for one in ("auto", "portable")]

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sw_lightning._numerics import unit
+from sw_lightning._common.numerics import unit
 
 
 def derived_seed(*keys: int | str) -> int:

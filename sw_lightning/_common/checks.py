@@ -9,7 +9,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from sw_lightning._numerics import orthonormalise, widest_float
+from sw_lightning._common.numerics import orthonormalise, widest_float
 
 MAX_EXACT_PAIRS = 10_000**2
 """The largest cost matrix that exact transport accepts. Solving one this size takes about 5 GB."""

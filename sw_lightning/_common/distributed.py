@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sw_lightning._numerics import widest_float
+from sw_lightning._common.numerics import widest_float
 
 _SMALL = 1024
 

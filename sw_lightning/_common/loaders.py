@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from sw_lightning import _distributed as group
+from sw_lightning._common import distributed as group
 
 FLOW_BATCHES_PER_EPOCH = 10
 

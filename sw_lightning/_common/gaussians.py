@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from sw_lightning._numerics import host_double, orthonormalise
-from sw_lightning._random import derived_generator, sample_rows
+from sw_lightning._common.numerics import host_double, orthonormalise
+from sw_lightning._common.random import derived_generator, sample_rows
 
 # Principal components differ about this much in spread, and lose by being made equal. Columns in other units differ
 # more.

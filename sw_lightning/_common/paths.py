@@ -1,4 +1,4 @@
-"""Users' paths, and errors that name them."""
+"""Users' paths: errors that name them, and writes that leave a whole file or none."""
 
 import csv
 import lzma
@@ -50,3 +50,17 @@ def from_extra(module: str, extra: str, purpose: str) -> ModuleType:
 def cache_folder() -> Path:
     """Where downloads and encodings go: ``$XDG_CACHE_HOME/sw-lightning``, or ``~/.cache/sw-lightning``."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "sw-lightning"
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a path beside ``path``, with the same suffix, which takes its place once the block has succeeded."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".partial-{path.name}")
+    try:
+        yield partial
+        with partial.open("r+b") as written:
+            os.fsync(written.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""Small numerical helpers that keep values and gradients finite."""
+"""Small numerical helpers that keep values and gradients finite, and memory bounded."""
 
 import math
 from collections.abc import Callable
@@ -8,6 +8,7 @@ from functools import cache
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 
 def safe_power(value: Tensor, exponent: float) -> Tensor:
@@ -127,3 +128,24 @@ def scaled_product(a: Tensor, b: Tensor, scale: float) -> Tensor:
 def _zero(device: torch.device, dtype: torch.dtype) -> Tensor:
     with torch.inference_mode(False):
         return torch.zeros((), device=device, dtype=dtype)
+
+
+# Projected values held at once. A GPU needs larger chunks to stay busy.
+_CPU_CHUNK_VALUES = 2**22
+_ACCELERATOR_CHUNK_VALUES = 2**26
+# Each chunk reads the clouds once, so very thin chunks would be bound by that read.
+_LEAST_CHUNK_SLICES = 8
+
+
+def slices_per_chunk(points: int, device: torch.device) -> int:
+    budget = _CPU_CHUNK_VALUES if device.type == "cpu" else _ACCELERATOR_CHUNK_VALUES
+    return max(_LEAST_CHUNK_SLICES, budget // points)
+
+
+def in_chunks(costs_of: Callable[[Tensor], Tensor], directions: Tensor, chunk: int) -> Tensor:
+    """Concatenate ``costs_of`` over chunks of directions, recomputing each in the backward pass."""
+    if len(directions) <= chunk:
+        return costs_of(directions)
+    if not torch.is_grad_enabled():
+        return torch.cat([costs_of(part) for part in directions.split(chunk)], dim=-1)
+    return torch.cat([checkpoint(costs_of, part, use_reentrant=False) for part in directions.split(chunk)], dim=-1)

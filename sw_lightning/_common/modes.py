@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-from sw_lightning._numerics import full_precision
+from sw_lightning._common.numerics import full_precision
 
 HALF_TYPES = (torch.float16, torch.bfloat16)
 

@@ -1,0 +1,1 @@
+"""Helpers that every room shares. They import no room."""
