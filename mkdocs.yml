@@ -65,7 +65,6 @@ nav:
       - stages: reference/stages.md
       - callbacks: reference/callbacks.md
       - rates: reference/rates.md
-      - tracing: reference/tracing.md
       - metrics: reference/metrics.md
       - labelled: reference/labelled.md
       - trained: reference/trained.md

@@ -15,10 +15,10 @@ from sw_lightning.callbacks import ESSFCallback
 from sw_lightning.callbacks import _readouts as readouts
 from sw_lightning.callbacks import _verdict as verdict
 from sw_lightning.callbacks._strategies import Strategy
+from sw_lightning.callbacks._terms import Term
 from sw_lightning.callbacks._watch import Watch
 from sw_lightning.loss import LossRecord, SlicedWassersteinLoss
 from sw_lightning.slicers import Slicer
-from sw_lightning.tracing import Term
 
 _FIRST_STEPS, _GAP, _SMOOTHING, _LEAST_SHARE = 5, 10, 0.7, 0.2
 

@@ -12,8 +12,7 @@ from sw_lightning._common.checks import as_points
 from sw_lightning._common.numerics import mean_variance
 from sw_lightning._common.random import derived_generator, derived_seed, sample_rows
 from sw_lightning.callbacks._base import writers
-from sw_lightning.callbacks._evaluation import EvaluatingCallback, Maker, rows_of
-from sw_lightning.callbacks._schedule import Schedule
+from sw_lightning.callbacks._evaluation import EvaluatingCallback, Maker, Schedule, rows_of
 from sw_lightning.loss import sample_law
 from sw_lightning.metrics import BuresDistance, SlicedWassersteinDistance, WassersteinDistance
 from sw_lightning.rates import DivergenceError

@@ -13,17 +13,16 @@ from sw_lightning._common.checks import check_count, check_order, check_positive
 from sw_lightning._common.figures import spectrum_figure
 from sw_lightning.callbacks import _readouts as readouts
 from sw_lightning.callbacks._base import EitherCallback, can_trace, log_figure, log_scalars
-from sw_lightning.callbacks._discovery import Samples, held_losses
-from sw_lightning.callbacks._estimates import Estimate, Estimates
 from sw_lightning.callbacks._lane import Policy, is_sgd
+from sw_lightning.callbacks._probe import Probe
 from sw_lightning.callbacks._strategies import OwnRate, StrangersRate, Strategy, TermScale
+from sw_lightning.callbacks._terms import Convention, Term
 from sw_lightning.callbacks._verdict import names
-from sw_lightning.callbacks._watch import Watch, agreed_terms
+from sw_lightning.callbacks._watch import Estimate, Estimates, Samples, Watch, agreed_terms, held_losses
 from sw_lightning.formats import FORMAT, migrated_callback_state
 from sw_lightning.loss import SlicedWassersteinLoss
 from sw_lightning.modules import SWModule
 from sw_lightning.theory import DimensionEstimator, make_estimator
-from sw_lightning.tracing import Convention, Probe, Term
 
 # An optimiser that steps only now and then is waited for, for this many batches.
 _LONGEST_LOOK = 10

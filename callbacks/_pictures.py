@@ -10,8 +10,7 @@ from torch import Tensor
 from sw_lightning._common.checks import Array, as_tensor
 from sw_lightning._common.figures import clouds_figure, labelled_grid, principal_plane
 from sw_lightning.callbacks._base import log_figure, writers
-from sw_lightning.callbacks._evaluation import EvaluatingCallback, Maker
-from sw_lightning.callbacks._schedule import Schedule
+from sw_lightning.callbacks._evaluation import EvaluatingCallback, Maker, Schedule
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -11,7 +11,7 @@ from torch.autograd import grad
 
 from sw_lightning._common import distributed as group
 from sw_lightning._common.random import derived_generator
-from sw_lightning.tracing import Term
+from sw_lightning.callbacks._terms import Term
 from sw_lightning.transport import Matching, mean_slice_cost
 
 _MOST_SLICES, _DIVISIONS, _LEAST_ROWS, _REMEMBERED = 128, 3, 8, 3

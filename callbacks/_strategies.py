@@ -13,13 +13,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from sw_lightning.callbacks import _verdict as verdict
-from sw_lightning.callbacks._findings import Findings
-from sw_lightning.callbacks._lane import Lane, Policy, is_sgd
+from sw_lightning.callbacks._lane import Findings, Lane, Policy, is_sgd
+from sw_lightning.callbacks._probe import Probe
+from sw_lightning.callbacks._terms import Term, reached_leaves, reported_term
 from sw_lightning.callbacks._watch import Watch, agreed_terms
 from sw_lightning.loss import LossRecord, SlicedWassersteinLoss
 from sw_lightning.modules import SWModule
 from sw_lightning.rates import innermost
-from sw_lightning.tracing import Probe, Term, reached_leaves, reported_term
 
 # A young network's curvature changes fastest.
 _EARLY_LOOKS = (10, 25)

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from lightning.pytorch.utilities import rank_zero_info
 from torch.optim import Optimizer
 
-from sw_lightning.callbacks._estimates import Estimate
 from sw_lightning.callbacks._lane import Lane, Policy
-from sw_lightning.callbacks._watch import Watch
+from sw_lightning.callbacks._watch import Estimate, Watch
 
 
 def names(optimizers: Sequence[Optimizer]) -> list[str]:

@@ -2,19 +2,23 @@
 
 from sw_lightning.datamodules._colors import ColorCloudDataModule
 from sw_lightning.datamodules._ffhq import FFHQLatentsDataModule
-from sw_lightning.datamodules._flows import FlowDataModule, ImageFlowDataModule
-from sw_lightning.datamodules._image_folder import ImageFolderDataModule
-from sw_lightning.datamodules._labelled import LabelledDataModule
-from sw_lightning.datamodules._labelled_file import LabelledFileDataModule
-from sw_lightning.datamodules._labelled_names import match_columns, open_labelled
+from sw_lightning.datamodules._flows import (
+    TOY_SHAPES,
+    FlowDataModule,
+    ImageFlowDataModule,
+    ToyFlowDataModule,
+    three_rings,
+)
+from sw_lightning.datamodules._labelled import ImageFolderDataModule, LabelledDataModule, LabelledFileDataModule
 from sw_lightning.datamodules._pairs import CloudsDataModule
 from sw_lightning.datamodules._public_sets import (
     CIFARDataModule,
     DigitsDataModule,
     FashionMNISTDataModule,
     MNISTDataModule,
+    match_columns,
+    open_labelled,
 )
-from sw_lightning.datamodules._toys import TOY_SHAPES, ToyFlowDataModule, three_rings
 from sw_lightning.files import MAX_ARRAY_BYTES, MAX_PIXELS, Photo, read_photo, read_points
 from sw_lightning.labelled import Labelled
 

@@ -1,5 +1,8 @@
-"""FFHQ latents (Karras et al., 2019, encoded by Pidhorskyi et al., 2020), split by gender or age."""
+"""FFHQ latents (Karras et al., 2019, encoded by Pidhorskyi et al., 2020), and synthetic ones in their layout."""
 
+import http.client
+import shutil
+import urllib.request
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -7,13 +10,56 @@ import numpy as np
 import torch
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
+from tqdm.auto import tqdm
 
 from sw_lightning._common.checks import choose
-from sw_lightning._common.paths import FileName, cache_folder, naming
-from sw_lightning.datamodules._demo_latents import demo_latents
-from sw_lightning.datamodules._download import download_array
+from sw_lightning._common.numerics import orthonormalise, unit
+from sw_lightning._common.paths import FileName, cache_folder, naming, replacing
+from sw_lightning._common.random import derived_generator
 from sw_lightning.datamodules._pairs import CloudsDataModule, Split
 from sw_lightning.files import ColumnChoice, Points, read_arrays, read_points, tidy_labels
+
+_ROWS, _DIM, _FACTORS = 14_000, 512, 48
+
+
+def demo_latents(clustered: bool = False) -> tuple[Tensor, dict[str, np.ndarray]]:
+    """Latents with a decaying spectrum, whose "gender" and "age" shift, stretch and bend the leading factors.
+
+    If they are ``clustered``, women's also lie on a ring and in two humps, and the young's in three.
+    """
+    generator = derived_generator("demo latents")
+    factors = torch.randn(_ROWS, _FACTORS, generator=generator)
+    female = torch.rand(_ROWS, generator=generator) < 0.5
+    age = (70 * torch.rand(_ROWS, generator=generator) ** 1.3).floor()
+    sign, youth = 2.0 * female - 1, torch.exp(-age / 12)
+    factors[:, 0] += 0.4 * sign * (factors[:, 1].square() - 1) + 0.4 * sign
+    factors[:, 2] = factors[:, 2] * (1 + 0.4 * sign) + 2.5 * youth
+    factors[:, 3] = factors[:, 3] * (1 - 0.7 * youth) + 1.5 * youth * factors[:, 0].abs()
+    if clustered:
+        ring = 1.3 * unit(factors[:, 4:6]) + 0.15 * factors[:, 4:6]
+        humps = 0.85 * factors[:, 6].sign() + 0.2 * factors[:, 6]
+        factors[female, 4:7] = torch.cat([ring, humps[:, None]], dim=1)[female]
+        factors[:, 7] = factors[:, 7].lerp(1.2 * factors[:, 7].round().clamp(-1, 1), 0.85 * (age < 10))
+    scales = 6 * torch.arange(1, _FACTORS + 1) ** -0.6
+    axes = orthonormalise(torch.randn(_FACTORS, _DIM, generator=generator))
+    latents = (factors * scales) @ axes + 0.05 * torch.randn(_ROWS, _DIM, generator=generator)
+    return latents, {"gender": np.where(female.numpy(), "female", "male"), "age": age.numpy()}
+
+
+_TIMEOUT_SECONDS = 60
+
+
+def download_array(url: str, path: Path) -> None:
+    try:
+        with replacing(path) as partial:
+            with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response, partial.open("wb") as file:
+                size = int(response.headers.get("Content-Length", 0)) or None
+                with tqdm.wrapattr(response, "read", total=size, desc=path.name) as stream:
+                    shutil.copyfileobj(stream, file)
+            read_arrays(partial)
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        raise OSError(f"could not download {url} ({error}); try again, or save it by hand as {path}") from error
+
 
 DEMO_NAME = "built-in demo latents (synthetic, not FFHQ)"
 _DRIVE = "https://drive.usercontent.google.com/download?export=download&confirm=t&id="

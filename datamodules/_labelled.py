@@ -1,6 +1,7 @@
-"""What all labelled data sets share: class filters, subsets, k-shot samples and loaders."""
+"""Labelled data sets: what all share, and those in the user's own files and folders."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,9 @@ from torch import Tensor
 from torch.utils.data import DataLoader, TensorDataset
 
 from sw_lightning._common.checks import check_count
+from sw_lightning._common.paths import FileName
+from sw_lightning.encoders import read_pictures
+from sw_lightning.files import ColumnChoice, Rows, picture_files, read_rows
 from sw_lightning.labelled import Labelled
 
 
@@ -122,3 +126,60 @@ def as_images(pixels: Tensor) -> Tensor:
     if pixels.ndim == 4 and pixels.shape[3] <= 4 < pixels.shape[1]:
         return pixels.permute(0, 3, 1, 2)
     return pixels[:, None] if pixels.ndim == 3 else pixels
+
+
+class LabelledFileDataModule(LabelledDataModule):
+    """A file of arrays with images or features and their ``labels``, or a table with a label column.
+
+    An array named ``images`` is laid out as (N, C, H, W), and divided by 255 if it holds whole numbers up to 255.
+    Any other array is used as it is.
+
+    Args:
+        path: The file. ``file.npz:key`` picks one of several arrays as the points.
+        choice: Which columns of a table to read, and which column or array holds the labels.
+        selection: See ``LabelledDataModule``.
+    """
+
+    def __init__(self, path: FileName, *, choice: ColumnChoice | None = None, **selection: Any) -> None:
+        super().__init__(**selection)
+        self.name, self._choice = str(path), choice
+
+    def _read(self) -> tuple[Labelled, None]:
+        rows = read_rows(self.name, self._choice, labelled=True)
+        self.columns = rows.columns
+        return as_labelled(rows), None
+
+
+def as_labelled(rows: Rows) -> Labelled:
+    assert rows.labels is not None
+    points = rows.points
+    if rows.key == "images":
+        points = as_images(points)
+        if points.min() >= 0 and 1 < points.max() <= 255 and not points.frac().any():
+            points = points.to(torch.uint8)
+    return Labelled(points.contiguous(), rows.labels)
+
+
+class ImageFolderDataModule(LabelledDataModule):
+    """Pictures labelled by their subfolder's name. Transparent parts are white, and all-grey sets have one channel.
+
+    Args:
+        folder: The folder. Pictures that lie directly in it form a class of their own.
+        size: Crop to a square and resize to this side. None keeps pictures of one size up to 128, and else takes 32.
+        selection: See ``LabelledDataModule``.
+    """
+
+    def __init__(self, folder: FileName, *, size: int | None = None, **selection: Any) -> None:
+        super().__init__(**selection)
+        if size is not None:
+            check_count("size", size)
+        self.name, self._folder, self._size = str(folder), Path(folder).expanduser(), size
+
+    def _read(self) -> tuple[Labelled, None]:
+        files = picture_files(self._folder)
+        return Labelled(read_pictures([self._folder / path for path in files], self._size), _folder_labels(files)), None
+
+
+def _folder_labels(files: Sequence[Path]) -> np.ndarray:
+    """The class of each of a folder's ``picture_files``: its subfolder's name in lower case, or "unlabelled"."""
+    return np.array([path.parts[0].lower() if len(path.parts) > 1 else "unlabelled" for path in files])

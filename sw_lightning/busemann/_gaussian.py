@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from sw_lightning._common.numerics import trace_of_root
-from sw_lightning.busemann._speed import speed_from
+from sw_lightning.busemann._discrete import speed_from
 
 
 class Gaussian(NamedTuple):

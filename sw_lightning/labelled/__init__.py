@@ -1,10 +1,10 @@
 """Distances between labelled data sets, and k-shot transfer."""
 
-from sw_lightning.labelled._classes import ClassMatch, match_classes
 from sw_lightning.labelled._comparison import ClassDifference, LabelledComparison, compare_labelled
 from sw_lightning.labelled._distance import METHODS, DistanceMatrix, dataset_distance, dataset_distance_matrix
 from sw_lightning.labelled._kshot import classify, kshot_accuracies
 from sw_lightning.labelled._objective import DatasetObjective, OwnDistance
+from sw_lightning.labelled._otdd import ClassMatch, match_classes
 from sw_lightning.labelled._sets import Labelled
 
 __all__ = [

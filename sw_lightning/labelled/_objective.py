@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from sw_lightning._common.checks import Array, choose
-from sw_lightning.labelled._classes import match_classes
 from sw_lightning.labelled._distance import METHODS, check_feasible, squared_samples
+from sw_lightning.labelled._otdd import match_classes
 from sw_lightning.labelled._sets import LabelledSet, comparable
 from sw_lightning.labelled._sliced import SLICED_METHODS, Slicing
 

@@ -1,13 +1,14 @@
-"""The optimal transport data-set distance (Alvarez-Melis and Fusi, 2020), solved exactly."""
+"""Exact transport between labelled sets (Alvarez-Melis and Fusi, 2020), and the pairing of their classes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from sw_lightning._common.checks import check_exact_size
+from sw_lightning._common.checks import Array, check_count, check_exact_size
 from sw_lightning._common.numerics import squared_distances, widest_float
-from sw_lightning.labelled._sets import LabelledSet
+from sw_lightning.labelled._sets import LabelledSet, comparable
 from sw_lightning.transport import covariance_factor, gaussian_cost, optimal_plan
 
 _MOST_CLASS_PAIRS = 250_000
@@ -70,3 +71,39 @@ def exact_class_costs(first: LabelledSet, second: LabelledSet, most_rows: int | 
     check_class_pairs(first, second)
     check_exact_size(max(map(len, xs)), max(map(len, ys)), "give max_per_class")
     return _table(lambda i, j: optimal_plan(squared_distances(xs[i], ys[j])).cost(xs[i], ys[j]), xs, ys)
+
+
+class ClassMatch(NamedTuple):
+    """The result of ``match_classes``.
+
+    Attributes:
+        labels: For each label of the first set, a label of the second.
+        wow: The Wasserstein-over-Wasserstein distance (rooted): W_2 between the two collections of classes, each
+            class having equal weight, with W_2 between classes as the ground distance.
+    """
+
+    labels: dict[Hashable, Hashable]
+    wow: float
+
+
+def match_classes(
+    x1: Array, labels1: Array, x2: Array, labels2: Array, *, max_per_class: int | None = None
+) -> ClassMatch:
+    """Pair the classes one to one, at the least total exact W_2^2. Classes left over take their nearest.
+
+    Arguments are as for ``dataset_distance``. ``max_per_class`` uses at most that many rows of each class.
+    """
+    from scipy.optimize import linear_sum_assignment  # slow to import
+
+    if max_per_class is not None:
+        check_count("max_per_class", max_per_class)
+    first, second = comparable(
+        [LabelledSet(x1, labels1, ("x1", "labels1")), LabelledSet(x2, labels2, ("x2", "labels2"))]
+    )
+    costs = exact_class_costs(first, second, max_per_class).cpu().double()
+    partners = costs.argmin(1).numpy()
+    paired, chosen = linear_sum_assignment(costs.numpy())
+    partners[paired] = chosen
+    rows, columns, masses = optimal_plan(costs)
+    labels = {name: second.names[partner] for name, partner in zip(first.names, partners, strict=True)}
+    return ClassMatch(labels, (masses @ costs[rows, columns]).sqrt().item())

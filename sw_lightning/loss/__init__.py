@@ -1,7 +1,11 @@
 """The sliced losses, as functions and as a module, their targets, and the record of what they saw."""
 
-from sw_lightning.loss._floor import sampling_floor
-from sw_lightning.loss._function import sliced_wasserstein, spherical_sliced_wasserstein, unbalanced_sliced_wasserstein
+from sw_lightning.loss._function import (
+    sampling_floor,
+    sliced_wasserstein,
+    spherical_sliced_wasserstein,
+    unbalanced_sliced_wasserstein,
+)
 from sw_lightning.loss._laws import Law, UniformSphere, is_law, sample_law
 from sw_lightning.loss._module import SlicedWassersteinLoss
 from sw_lightning.loss._plan import SlicedPlan, sliced_plan

@@ -7,8 +7,7 @@ from torch import Tensor
 
 from sw_lightning._common.checks import check_count, check_order, choose
 from sw_lightning._common.numerics import full_precision, safe_power, slices_per_chunk
-from sw_lightning.loss._evaluation import checked_slices
-from sw_lightning.loss._local import is_batch, local_clouds
+from sw_lightning.loss._evaluation import checked_slices, is_batch, local_clouds
 from sw_lightning.transport import Matching, matched_places
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from sw_lightning._common.numerics import safe_power
 from sw_lightning.loss._laws import Law
-from sw_lightning.loss._target import stand_in
+from sw_lightning.loss._objectives import stand_in
 from sw_lightning.slicers import Slicer
 
 

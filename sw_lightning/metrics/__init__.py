@@ -2,15 +2,15 @@
 
 from sw_lightning.metrics._categories import with_classes
 from sw_lightning.metrics._classifier import Accuracy, c2st
-from sw_lightning.metrics._clouds import (
+from sw_lightning.metrics._comparison import ColumnDifference, Comparison, compare, compare_sheets
+from sw_lightning.metrics._distances import (
     BuresDistance,
+    DatasetDistance,
     DebiasedWassersteinDistance,
     SlicedWassersteinDistance,
     WassersteinDistance,
 )
-from sw_lightning.metrics._comparison import ColumnDifference, Comparison, compare, compare_sheets
 from sw_lightning.metrics._identity import apart, batch_share, kept_share
-from sw_lightning.metrics._labelled import DatasetDistance
 from sw_lightning.metrics._quality import Quality, baselines, column_errors, quality
 
 # Only these are public. The other names above are for the package's own layers.

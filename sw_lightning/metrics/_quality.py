@@ -12,7 +12,7 @@ from sw_lightning._common.gaussians import column_units
 from sw_lightning._common.numerics import host_double, principal_scores
 from sw_lightning._common.random import derived_generator, sample_rows
 from sw_lightning.metrics._classifier import c2st
-from sw_lightning.metrics._clouds import SlicedWassersteinDistance, WassersteinDistance
+from sw_lightning.metrics._distances import SlicedWassersteinDistance, WassersteinDistance
 from sw_lightning.transport import GaussianMap, covariance_factor, wasserstein_1d
 
 _MOST_ROWS, _W2_ROWS = 20_000, 1000

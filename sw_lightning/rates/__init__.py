@@ -1,11 +1,18 @@
 """Step-size control: rules propose a rate, schedules shape it, a guard lowers it, and one controller applies it."""
 
-from sw_lightning.rates._controller import RateController, RateState
-from sw_lightning.rates._curvature import network_curvature, slice_curvature, top_eigenpair
+from sw_lightning.rates._controller import RateController, RateState, innermost, leading_group
 from sw_lightning.rates._guard import WINDOW, DivergenceError, DivergenceGuard, GuardState
-from sw_lightning.rates._hooks import innermost, leading_group
-from sw_lightning.rates._observation import Observation
-from sw_lightning.rates._rules import ConstantRate, CurvatureRate, CurvatureState, PolyakRate, RateRule
+from sw_lightning.rates._rules import (
+    ConstantRate,
+    CurvatureRate,
+    CurvatureState,
+    Observation,
+    PolyakRate,
+    RateRule,
+    network_curvature,
+    slice_curvature,
+    top_eigenpair,
+)
 from sw_lightning.rates._schedules import HalveOnStall, ReheatOnStall, Schedule, StallState, WarmUpDecay
 
 __all__ = [

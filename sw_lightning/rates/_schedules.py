@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from sw_lightning.rates._observation import Observation
+from sw_lightning.rates._rules import Observation
 
 _FLOW_DECAY_SHARE = 0.1
 _LEAST_GAIN = 0.02

@@ -7,11 +7,9 @@ from torch import Tensor
 
 from sw_lightning._common.checks import check_positive, choose
 from sw_lightning._common.numerics import unit
-from sw_lightning.slicers._ascent import AscentSlicer
-from sw_lightning.slicers._clouds import Clouds
-from sw_lightning.slicers._inner_adam import InnerAdam
-from sw_lightning.slicers._kappa_schedule import KappaSchedule
-from sw_lightning.slicers._sphere import sample_power_spherical, sample_von_mises_fisher
+from sw_lightning.slicers._ascent import AscentSlicer, InnerAdam
+from sw_lightning.slicers._base import Clouds
+from sw_lightning.slicers._sphere import KappaSchedule, sample_power_spherical, sample_von_mises_fisher
 
 _LAWS = {"power": sample_power_spherical, "vmf": sample_von_mises_fisher}
 

@@ -8,8 +8,8 @@ from torch.nn.functional import leaky_relu
 
 from sw_lightning._common.checks import check_count, check_positive
 from sw_lightning._common.random import derived_generator
-from sw_lightning.slicers._clouds import Clouds
-from sw_lightning.slicers._inner_adam import InnerAdam
+from sw_lightning.slicers._ascent import InnerAdam
+from sw_lightning.slicers._base import Clouds
 from sw_lightning.slicers._uniform import UniformSlicer
 
 _BETAS = (0.5, 0.99)

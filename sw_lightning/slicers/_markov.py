@@ -9,7 +9,7 @@ from torch import Tensor
 from sw_lightning._common.checks import check_count
 from sw_lightning._common.numerics import unit
 from sw_lightning.slicers._ascent import AscentSlicer
-from sw_lightning.slicers._clouds import Clouds
+from sw_lightning.slicers._base import Clouds
 from sw_lightning.slicers._sphere import check_kappa, orthogonal_directions, sample_von_mises_fisher
 from sw_lightning.slicers._uniform import UniformSlicer
 

@@ -4,15 +4,14 @@ import inspect
 from typing import Any
 
 from sw_lightning._common.checks import choose
+from sw_lightning.slicers._ascent import MaxKSWSlicer, MaxSWSlicer
 from sw_lightning.slicers._base import Slicer
 from sw_lightning.slicers._distributional import DSWSlicer
-from sw_lightning.slicers._energy import EBSWSlicer
 from sw_lightning.slicers._learned import LearnedSlicer
 from sw_lightning.slicers._markov import IMSWSlicer, OMSWSlicer, RMSWSlicer, VIMSWSlicer
-from sw_lightning.slicers._max import MaxKSWSlicer, MaxSWSlicer
-from sw_lightning.slicers._random_path import EBRPSWSlicer, RPSWSlicer
 from sw_lightning.slicers._subspace import SubspaceSlicer
 from sw_lightning.slicers._uniform import QMCSlicer, UniformSlicer
+from sw_lightning.slicers._weighted import EBRPSWSlicer, EBSWSlicer, RPSWSlicer
 
 _BUILT_IN: dict[str, type[Slicer]] = {
     "sw": UniformSlicer,

@@ -1,11 +1,13 @@
-"""Laws on the sphere that concentrate around a location."""
+"""Distributions on the sphere, and schedules for their concentration."""
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from sw_lightning._common.checks import check_count
 from sw_lightning._common.numerics import unit
 from sw_lightning._common.random import Draws
 
@@ -68,3 +70,28 @@ def orthogonal_directions(locations: Tensor, draws: Draws) -> Tensor:
 def _at_cosines(locations: Tensor, cosines: np.ndarray, draws: Draws) -> Tensor:
     sines = draws.tensor(np.sqrt(np.maximum(1 - cosines**2, 0)))
     return draws.tensor(cosines)[:, None] * locations + sines[:, None] * orthogonal_directions(locations, draws)
+
+
+@dataclass
+class KappaSchedule:
+    """``kappa = g start + (1 - g) end``, where ``g = (1 - call / (length - 1))^10``. Constant with no end."""
+
+    start: float
+    end: float | None
+    length: int | None
+    calls: int = 0
+
+    def __post_init__(self) -> None:
+        check_kappa(self.start)
+        if (self.end is None) != (self.length is None):
+            raise ValueError(f"give both kappa_end and kappa_steps or neither, got {self.end} and {self.length}")
+        if self.end is not None and self.length is not None:
+            check_kappa(self.end)
+            check_count("kappa_steps", self.length, 2)
+
+    def next(self, advance: bool) -> float:
+        if self.end is None or self.length is None:
+            return self.start
+        share = max(0.0, 1 - self.calls / (self.length - 1)) ** 10
+        self.calls += advance
+        return share * self.start + (1 - share) * self.end

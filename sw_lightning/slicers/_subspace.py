@@ -5,8 +5,7 @@ from torch import Tensor
 
 from sw_lightning._common.checks import as_points, check_clouds, orthonormal_basis
 from sw_lightning._common.numerics import host_double, orthonormalise, unit
-from sw_lightning.slicers._base import Slicer
-from sw_lightning.slicers._clouds import Clouds
+from sw_lightning.slicers._base import Clouds, Slicer
 from sw_lightning.theory import essf
 
 

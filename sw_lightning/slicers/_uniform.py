@@ -7,8 +7,7 @@ from torch import Tensor
 from torch.quasirandom import SobolEngine
 
 from sw_lightning._common.numerics import orthonormalise, unit
-from sw_lightning.slicers._base import Slicer
-from sw_lightning.slicers._clouds import Clouds
+from sw_lightning.slicers._base import Clouds, Slicer
 from sw_lightning.theory import essf
 
 

@@ -1,11 +1,10 @@
 """A map as a chain of stages, each fitted on what the earlier ones leave."""
 
-from sw_lightning.stages._batch import Batch, Examples, thinning
+from sw_lightning.stages._batch import Batch, Examples, far_values, thinning
 from sw_lightning.stages._chain import Chain, Stage
 from sw_lightning.stages._choice import BestOf
 from sw_lightning.stages._columns import ColumnStage, LimitsStage, NormalScoresStage
 from sw_lightning.stages._discrepancy import Discrepancy
-from sw_lightning.stages._far_values import far_values
 from sw_lightning.stages._harmonizing import HarmonizingMap
 from sw_lightning.stages._kept import KeptStage
 from sw_lightning.stages._linear import GaussianStage, ShiftStage

@@ -8,7 +8,23 @@ from torch import Tensor
 
 from sw_lightning._common.random import derived_generator, sample_rows
 from sw_lightning.files import Schema
-from sw_lightning.stages._far_values import far_values
+
+_MOST_SHARE, _LEAST_ROWS, _GAP = 0.01, 20, 3.0
+
+
+def far_values(rows: Tensor) -> Tensor:
+    """Which values of ``rows`` (n, d) are far, as booleans of that shape.
+
+    In each column they are at most one in a hundred, or two. They lie over three times as far from the median as any
+    other value does. A column in which nine values in ten are the same has none.
+    """
+    if len(rows) < _LEAST_ROWS:
+        return torch.zeros_like(rows, dtype=torch.bool)
+    distances = (rows - rows.median(0).values).abs()
+    largest = distances.topk(max(2, round(_MOST_SHARE * len(rows))) + 1, dim=0).values
+    limits = torch.where(largest[:-1] > _GAP * largest[1:], largest[1:], torch.inf).amin(0)
+    return (distances > limits) & ((distances > 0).sum(0) > len(rows) / 10)
+
 
 _LEAST_VALIDATION_ROWS, _USEFUL_VALIDATION_ROWS, _MOST_LEFT_OUT = 2, 50, 0.1
 

@@ -9,8 +9,7 @@ from torch.nn.functional import embedding
 from sw_lightning._common.gaussians import column_units
 from sw_lightning._common.random import derived_generator, sample_rows
 from sw_lightning.stages._batch import Batch
-from sw_lightning.stages._columns import discrete_columns
-from sw_lightning.stages._monotone import even_levels, quantiles
+from sw_lightning.stages._columns import discrete_columns, even_levels, quantiles
 from sw_lightning.stages._subspace import Subspace
 
 _REFERENCE_ROWS, _MOST_ROWS, _MOST_COLUMNS, _ANCHORS = 3000, 2000, 128, 256

@@ -9,8 +9,8 @@ from torch.nn.functional import one_hot, pad
 
 from sw_lightning.stages._batch import Batch
 from sw_lightning.stages._chain import Stage
+from sw_lightning.stages._columns import quantiles
 from sw_lightning.stages._linear import LEAST_STRETCHED_ROWS, GaussianStage
-from sw_lightning.stages._monotone import quantiles
 from sw_lightning.stages._shares import SharesStage
 from sw_lightning.stages._subspace import Subspace
 

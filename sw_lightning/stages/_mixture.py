@@ -11,8 +11,7 @@ from sw_lightning._common.gaussians import column_units
 from sw_lightning._common.numerics import host_double
 from sw_lightning.stages._batch import Batch
 from sw_lightning.stages._chain import Stage
-from sw_lightning.stages._groups import k_means
-from sw_lightning.stages._subspace import Subspace, principal_axes
+from sw_lightning.stages._subspace import Subspace, k_means, principal_axes
 
 _PARTS, _LEAST_ROWS, _MOST_ROWS = (1, 2, 4, 8, 16, 32, 48), 40, 20_000
 _ROUNDS = 15

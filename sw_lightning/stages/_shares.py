@@ -9,9 +9,8 @@ from torch.nn.functional import one_hot
 
 from sw_lightning.stages._batch import Batch
 from sw_lightning.stages._chain import Stage
-from sw_lightning.stages._groups import k_means, touching_groups
 from sw_lightning.stages._linear import LEAST_STRETCHED_ROWS, GaussianStage
-from sw_lightning.stages._subspace import Subspace
+from sw_lightning.stages._subspace import Subspace, k_means, touching_groups
 
 _COMPONENTS, _MOST_ROWS, _ALIGNED_ROWS, _MOST_CLUSTERS, _CLUSTER_ROWS = 30, 1500, 300, 24, 40
 _SHIFTS, _MAPS, _GUESSES, _GUESSES_TRIED = 12, 10, 6, 4

@@ -5,13 +5,13 @@ from sw_lightning.theory._dimension import (
     DimensionEstimator,
     NumericalRank,
     ParticipationRatio,
+    Spectrum,
     VarianceThreshold,
     effective_dimension,
     estimate_dimension,
     make_estimator,
 )
 from sw_lightning.theory._scaling import empirical_essf, essf, measured_scaling, off_subspace_bounds
-from sw_lightning.theory._spectrum import Spectrum
 
 __all__ = [
     "DimensionEstimator",

@@ -5,7 +5,7 @@ import math
 from torch import Tensor
 
 from sw_lightning._common.checks import as_points, check_clouds, check_order, check_positive, orthonormal_basis
-from sw_lightning.theory._spectrum import Spectrum
+from sw_lightning.theory._dimension import Spectrum
 
 
 def essf(ambient_dim: float, effective_dim: float, p: float = 2) -> float:

@@ -1,12 +1,16 @@
 """Optimal transport on the line, which every sliced distance ends in, and exact and Gaussian transport."""
 
 from sw_lightning._common.checks import MAX_EXACT_PAIRS
-from sw_lightning.transport._bound import wasserstein_bound
 from sw_lightning.transport._circle import circle_costs, uniform_circle_costs
-from sw_lightning.transport._debiased import DebiasedDistance, debiased_wasserstein
-from sw_lightning.transport._exact import Plan, exact_wasserstein, optimal_plan
-from sw_lightning.transport._gaussian import covariance_factor, gaussian_cost
-from sw_lightning.transport._gaussian_map import GaussianMap
+from sw_lightning.transport._exact import (
+    DebiasedDistance,
+    Plan,
+    debiased_wasserstein,
+    exact_wasserstein,
+    optimal_plan,
+    wasserstein_bound,
+)
+from sw_lightning.transport._gaussian import GaussianMap, covariance_factor, gaussian_cost
 from sw_lightning.transport._line import (
     line_costs,
     line_costs_and_slopes,
@@ -15,8 +19,7 @@ from sw_lightning.transport._line import (
     sorted_rows,
     wasserstein_1d,
 )
-from sw_lightning.transport._matching import Matching
-from sw_lightning.transport._portable import cumulative_weights
+from sw_lightning.transport._portable import Matching, cumulative_weights
 from sw_lightning.transport._slices import largest_slice_gap, mean_slice_cost, slice_costs
 from sw_lightning.transport._unbalanced import unbalanced_costs
 

@@ -5,8 +5,7 @@ from torch import Tensor
 
 from sw_lightning._common.numerics import widest_float
 from sw_lightning.transport._line import ranked, sorted_rows
-from sw_lightning.transport._matching import DUST, Matching
-from sw_lightning.transport._portable import cumulative_weights, gap_costs
+from sw_lightning.transport._portable import DUST, Matching, cumulative_weights, gap_costs
 
 
 def circle_costs(a: Tensor, b: Tensor, matching: Matching) -> Tensor:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from sw_lightning._common.threads import in_parts
 from sw_lightning.transport._cpu_rows import solve_clouds, solve_rows, sort_rows
-from sw_lightning.transport._matching import Matching
+from sw_lightning.transport._portable import Matching
 
 # Below this, waking a thread costs more than it saves.
 _VALUES_PER_THREAD = 2**15

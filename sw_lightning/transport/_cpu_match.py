@@ -3,7 +3,7 @@
 import numpy as np
 
 from sw_lightning._common.compiled import inlined, inner, inner_sums
-from sw_lightning.transport._matching import DUST
+from sw_lightning.transport._portable import DUST
 
 _STAYS = np.array([1.0, 0.0])
 

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from sw_lightning.transport._cuda_kernels import match_sorted, sort_and_match
-from sw_lightning.transport._matching import Matching
-from sw_lightning.transport._portable import cumulative_weights
+from sw_lightning.transport._portable import Matching, cumulative_weights
 
 # At twice this length, torch's sort is faster than the fused kernel.
 _LONGEST_FUSED_ROW = 4096

@@ -12,9 +12,7 @@ from torch import Tensor
 
 from sw_lightning._common.checks import as_tensor, check_order, normalised_weights, wants_portable, working_dtype
 from sw_lightning._common.numerics import is_readable, tame_padding
-from sw_lightning.transport._fallback import warn_of_fallback
-from sw_lightning.transport._matching import DUST, Matching
-from sw_lightning.transport._portable import matched_ranks, portable_costs
+from sw_lightning.transport._portable import DUST, Matching, matched_ranks, portable_costs, warn_of_fallback
 
 Solver = Callable[[Tensor, Tensor, Matching, bool, bool], Tensor]
 

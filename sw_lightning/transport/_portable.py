@@ -1,10 +1,42 @@
-"""1-D transport in plain torch: any device, any derivative, and traceable by ``torch.compile``."""
+"""The matching of two sorted rows in plain torch, which every tuned solver falls back to."""
 
+import warnings
+from typing import NamedTuple
+
+import numpy as np
 import torch
 from torch import Tensor
 
 from sw_lightning._common.numerics import widest_float
-from sw_lightning.transport._matching import DUST, Matching
+from sw_lightning._common.paths import first_line
+
+# Cumulative weights are rounded sums, so levels that should be equal differ by up to this mass.
+DUST = 1e-14
+
+
+class Matching(NamedTuple):
+    """The settings of 1-D transport, taken as given by ``line_costs``, ``slice_costs`` and ``mean_slice_cost``.
+
+    Attributes:
+        p: The cost's order.
+        a_weights: float64 weights that sum to one, or None for equal ones. The shape is (n,), or (pairs, n) in a batch.
+        b_weights: The same for the second cloud.
+        portable: Keep to plain torch.
+    """
+
+    p: float
+    a_weights: Tensor | None = None
+    b_weights: Tensor | None = None
+    portable: bool = False
+
+    def is_one_to_one(self, a: Tensor | np.ndarray, b: Tensor | np.ndarray) -> bool:
+        """Whether the i-th smallest of each row of ``a`` simply goes to the i-th smallest of ``b``."""
+        return self.a_weights is None and self.b_weights is None and a.shape[-1] == b.shape[-1]
+
+    def of_pairs(self, pairs: int | slice) -> "Matching":
+        """The settings for some pairs of a batch."""
+        a, b = (None if weights is None else weights[pairs] for weights in (self.a_weights, self.b_weights))
+        return Matching(self.p, a, b, self.portable)
 
 
 def portable_costs(a: Tensor, b: Tensor, matching: Matching) -> Tensor:
@@ -54,3 +86,8 @@ def cumulative_weights(weights: Tensor | None, order: Tensor) -> Tensor:
 def _ranks(order: Tensor, own_levels: Tensor, levels: Tensor) -> Tensor:
     index = torch.searchsorted(own_levels.detach(), levels.detach()).clamp_max(order.shape[-1] - 1)
     return index.expand(*order.shape[:-1], -1)
+
+
+def warn_of_fallback(what: str, error: Exception) -> None:
+    cause = f"{type(error).__name__}: {first_line(error)}"
+    warnings.warn(f"{what} cannot be used here ({cause}), so a slower, portable path takes over.", stacklevel=3)

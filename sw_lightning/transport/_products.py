@@ -1,5 +1,6 @@
-"""The tuned path's matrix products, each by the routine that suits its shape."""
+"""Matrix products for the projections, and the memory that they reuse."""
 
+import threading
 from functools import cache
 
 import numpy as np
@@ -7,8 +8,22 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from sw_lightning.transport._fallback import warn_of_fallback
-from sw_lightning.transport._scratch import scratch
+from sw_lightning.transport._portable import warn_of_fallback
+
+_MOST_KEPT_BYTES = 2**25
+_kept = threading.local()
+
+
+def scratch(name: str, shape: tuple[int, int], dtype: np.dtype | type) -> np.ndarray:
+    """An uninitialised array, valid until this thread asks for ``name`` again."""
+    size = shape[0] * shape[1] * np.dtype(dtype).itemsize
+    if size > _MOST_KEPT_BYTES:
+        return np.empty(shape, dtype)
+    buffer = getattr(_kept, name, None)
+    if buffer is None or len(buffer) < size:
+        setattr(_kept, name, buffer := np.empty(size, np.uint8))
+    return np.ndarray(shape, dtype, buffer)
+
 
 # Numbers of features, and of values in a cloud.
 NARROW, WIDE, _LARGE = 8, 128, 2**18

@@ -7,8 +7,7 @@ from torch import Tensor
 
 from sw_lightning._common.numerics import full_precision, in_chunks, scaled_product, slices_per_chunk
 from sw_lightning.transport._line import Solver, cpu_kernels, differentiable_gradients, line_costs, tuned_solver
-from sw_lightning.transport._matching import Matching
-from sw_lightning.transport._portable import matched_gaps
+from sw_lightning.transport._portable import Matching, matched_gaps
 from sw_lightning.transport._products import NARROW, WIDE, project, project_briefly, spread_back
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from sw_lightning._common.numerics import host_double
 from sw_lightning._common.threads import in_parts
 from sw_lightning.transport._line import ranked
-from sw_lightning.transport._matching import Matching
+from sw_lightning.transport._portable import Matching
 
 # The masses' relative error. The cost's is far less, since it is stationary in them.
 _PRECISION = {torch.float32: 1e-6, torch.float64: 1e-10}

@@ -11,9 +11,8 @@ from support import pot_w2
 from sw_lightning import dataset_distance, dataset_distance_matrix
 from sw_lightning._common.random import Draws
 from sw_lightning.labelled import METHODS, _sliced, match_classes
-from sw_lightning.labelled._label_terms import Moments
-from sw_lightning.labelled._projections import convolutional_directions
-from sw_lightning.labelled._reduction import principal_coordinates
+from sw_lightning.labelled._label_terms import Moments, principal_coordinates
+from sw_lightning.labelled._sliced import convolutional_directions
 
 every_method = pytest.mark.parametrize("method", METHODS)
 

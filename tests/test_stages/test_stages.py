@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from sw_lightning import GaussianMap, SlicedMap, c2st
 from sw_lightning.stages import Batch, ColumnStage, Discrepancy, GaussianStage, SpreadStage, far_values
-from sw_lightning.stages._monotone import interpolated, knots
+from sw_lightning.stages._columns import interpolated, knots
 
 
 def ring(count, dim=3):

@@ -9,10 +9,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sw_lightning._common.numerics import full_precision
 from sw_lightning._common.paths import first_line
+from sw_lightning.callbacks._terms import Convention, Term, graph_nodes, reported_term, traced_terms
+from sw_lightning.callbacks._tracer import Tracer
 from sw_lightning.loss import LossRecord, watch_losses
-from sw_lightning.tracing._graph import graph_nodes
-from sw_lightning.tracing._terms import Convention, Term, reported_term, traced_terms
-from sw_lightning.tracing._tracer import Tracer
 
 _eager_users: list[ExitStack] = []
 

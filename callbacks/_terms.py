@@ -1,10 +1,10 @@
-"""The SW terms of a loss: the ones that report themselves, and the ones that tracing finds."""
+"""Finding the SW terms of a loss in its autograd graph."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,10 +13,78 @@ from torch.autograd import grad
 from sw_lightning._common.checks import working_dtype
 from sw_lightning._common.numerics import safe_power, unit
 from sw_lightning._common.random import derived_generator
+from sw_lightning.callbacks._tracer import Sorted, Tracer
 from sw_lightning.loss import LossRecord
-from sw_lightning.tracing._graph import graph_nodes
-from sw_lightning.tracing._tracer import Sorted, Tracer
 from sw_lightning.transport import Matching, line_costs
+
+
+def graph_nodes(outputs: Iterable[Tensor], stops: Iterable[Tensor] = ()) -> set[Any]:
+    """The autograd nodes that gradients from ``outputs`` reach without passing through ``stops``."""
+    return _reached([tensor.grad_fn for tensor in outputs], {tensor.grad_fn for tensor in stops})
+
+
+def _reached(pending: list[Any], blocked: Collection[object] = ()) -> set[Any]:
+    seen: set[Any] = set()
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen and node not in blocked:
+            seen.add(node)
+            pending += [following for following, _ in node.next_functions]
+    return seen
+
+
+def reached_leaves(outputs: Iterable[Tensor], stops: Iterable[Tensor] = ()) -> set[int]:
+    """The ids of the parameters among those nodes."""
+    return {id(node.variable) for node in graph_nodes(outputs, stops) if hasattr(node, "variable")}
+
+
+def normalised_leaves(outputs: Iterable[Tensor]) -> set[int]:
+    """The ids of the parameters whose effect on ``outputs`` passes through a batch normalisation."""
+    inputs = [node.next_functions[0][0] for node in graph_nodes(outputs) if "BatchNorm" in node.name()]
+    return {id(node.variable) for node in _reached(inputs) if hasattr(node, "variable")}
+
+
+Operator = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+
+
+def gauss_newton(outputs: Sequence[Tensor], weights: Sequence[float], parameters: Sequence[Tensor]) -> Operator:
+    """The sum of ``weight J'J`` over the outputs.
+
+    It differentiates the backward pass, so needs no second forward one.
+    """
+    probes = [torch.zeros_like(output, requires_grad=True) for output in outputs]
+    pulled = grad(outputs, parameters, probes, create_graph=True, materialize_grads=True)
+    _check_twice_differentiable(pulled)
+
+    def product(vector: Sequence[Tensor]) -> Sequence[Tensor]:
+        changes = _pull(pulled, probes, vector)
+        # The largest weight is applied last, as it may be too small for half precision.
+        scaled = [change * (weight / max(weights)) for change, weight in zip(changes, weights, strict=True)]
+        return [part * max(weights) for part in _pull(outputs, parameters, scaled)]
+
+    return product
+
+
+def hessian(loss: Tensor, parameters: Sequence[Tensor]) -> Operator:
+    """The second derivative of ``loss`` in the parameters, as a function from a vector to its product with that."""
+    gradients = grad(loss, parameters, create_graph=True, materialize_grads=True)
+    _check_twice_differentiable(gradients)
+    return lambda vector: _pull(gradients, parameters, vector)
+
+
+def _check_twice_differentiable(gradients: Sequence[Tensor]) -> None:
+    """A function marked once_differentiable cuts the graph in silence, and all behind it would count as flat."""
+    if any(node.name().endswith("::Error") for node in graph_nodes(gradients)):
+        raise RuntimeError("a layer has no second derivative")
+
+
+def _pull(outputs: Sequence[Tensor], inputs: Sequence[Tensor], vector: Sequence[Tensor]) -> Sequence[Tensor]:
+    live = [(output, part.to(output)) for output, part in zip(outputs, vector, strict=True) if output.requires_grad]
+    if not live:
+        return [torch.zeros_like(tensor) for tensor in inputs]
+    return grad(
+        [pair[0] for pair in live], inputs, [pair[1] for pair in live], retain_graph=True, materialize_grads=True
+    )
+
 
 _ORDERS = (2, 1, 1.5, 3, 4, 5, 6, 8)
 _TESTED_SLICES = 8
