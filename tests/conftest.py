@@ -17,7 +17,7 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
     """Every test starts from one seed, in an empty folder, with nothing downloaded."""
-    torch.manual_seed(0)
+    torch.manual_seed(int(os.environ.get("TEST_SEED", 0)))
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HF_HOME", os.environ.get("HF_HOME", str(Path.home() / ".cache/huggingface")))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))

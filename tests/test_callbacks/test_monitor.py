@@ -46,7 +46,7 @@ def test_no_wrong_model_beats_the_true_law(dim):
 
 @pytest.mark.parametrize(("dim", "shift"), [(2, 0), (2, 1), (32, 0), (128, 0.3)])
 def test_the_standard_error_is_the_spread_over_fresh_samples(dim, shift):
-    found = np.array([debiased_wasserstein(law(100, dim) + shift, law(100, dim))[:2] for _ in range(60)])
+    found = np.array([debiased_wasserstein(law(100, dim) + shift, law(100, dim))[:2] for _ in range(240)])
     assert 0.7 < np.sqrt(np.square(found[:, 1]).mean()) / found[:, 0].std() < 1.7
     assert shift or abs(found[:, 0].mean()) < 0.4 * found[:, 0].std()
 

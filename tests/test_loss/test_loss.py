@@ -80,6 +80,7 @@ def test_derivatives_match_finite_differences(backend, m):
 
 def test_randomness_follows_the_global_seed_or_a_generator():
     x, y = clouds()
+    torch.manual_seed(0)
     first, second = sliced_wasserstein(x, y), sliced_wasserstein(x, y)
     torch.manual_seed(0)
     assert first != second and first == sliced_wasserstein(x, y)

@@ -33,10 +33,13 @@ def test_on_a_line_the_sliced_map_is_the_exact_transport():
 
 
 def test_the_sliced_map_matches_a_ring_and_is_undone_exactly():
-    x, y, new = torch.randn(2000, 20) + 100, ring(2000, 20), torch.randn(1000, 20) + 100
-    state, sliced = torch.get_rng_state(), SlicedMap(x, y, most_steps=40)
-    assert torch.equal(torch.get_rng_state(), state) and sliced.steps > 0
-    assert c2st(sliced(new), ring(1000, 20)).value < c2st(GaussianMap(x, y)(new), ring(1000, 20)).value - 0.1
+    gains = []
+    for seed in range(5):
+        x, y, new, real = torch.randn(2000, 20) + 100, ring(2000, 20), torch.randn(1000, 20) + 100, ring(1000, 20)
+        state, sliced = torch.get_rng_state(), SlicedMap(x, y, most_steps=40, seed=seed)
+        assert torch.equal(torch.get_rng_state(), state) and sliced.steps > 0
+        gains.append(c2st(GaussianMap(x, y)(new), real).value - c2st(sliced(new), real).value)
+    assert np.median(gains) > 0.1
     new[0] = 130
     torch.testing.assert_close(sliced.inverse(sliced(new)), new, atol=2e-3, rtol=0)
 
