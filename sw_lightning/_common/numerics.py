@@ -149,3 +149,13 @@ def in_chunks(costs_of: Callable[[Tensor], Tensor], directions: Tensor, chunk: i
     if not torch.is_grad_enabled():
         return torch.cat([costs_of(part) for part in directions.split(chunk)], dim=-1)
     return torch.cat([checkpoint(costs_of, part, use_reentrant=False) for part in directions.split(chunk)], dim=-1)
+
+
+def clipped(rows: Tensor, limits: Tensor | None) -> Tensor:
+    """``rows`` (n, d) within ``limits`` (3, d): each column's least, its greatest, and its steps to the unit or 0."""
+    if limits is None:
+        return rows
+    wide = rows.flatten(1).to(torch.promote_types(rows.dtype, torch.float32))
+    low, high, steps = limits.to(wide).unbind()
+    rounded = torch.where(steps > 0, (wide * steps).round() / steps.clamp_min(1), wide)
+    return (torch.minimum(torch.maximum(rounded, low), high) + 0.0).to(rows.dtype).view_as(rows)  # + 0.0 clears -0.0

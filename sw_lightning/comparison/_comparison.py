@@ -14,13 +14,12 @@ from sw_lightning._common.checks import check_count
 from sw_lightning._common.gaussians import column_units
 from sw_lightning._common.numerics import host_double, principal_scores, unit
 from sw_lightning._common.random import derived_generator, derived_seed, sample_rows
-from sw_lightning._gaps import filled, profile_of
-from sw_lightning.files import ColumnChoice, Points, Sheet, other_columns, read_sheets, warn_of_codes
+from sw_lightning.comparison._columns import at_one_precision, class_scores, shared_classes, with_classes
+from sw_lightning.comparison._permutations import divisions, p_values, slice_statistics
+from sw_lightning.files import ColumnChoice, Points, Rows
 from sw_lightning.loss import sliced_wasserstein
-from sw_lightning.metrics._categories import class_scores, shared_classes, with_classes
-from sw_lightning.metrics._classifier import Accuracy, c2st
-from sw_lightning.metrics._permutations import divisions, p_values, slice_statistics
-from sw_lightning.metrics._precision import at_one_precision
+from sw_lightning.metrics import Accuracy, c2st
+from sw_lightning.tables import filled, fit_imputer, read_clouds, warn_of_codes
 
 _MOST_ROWS, _MOST_MEMBERSHIPS = 50_000, 2 * 10**9
 _TESTED_SLICES, _TESTED_AXES, _AXIS_ROWS, _FLOOR_DIVISIONS = 64, 32, 2000, 5
@@ -126,12 +125,13 @@ def compare(
     Raises:
         ValueError: If a set is empty, an array is not finite, or their columns do not match.
     """
-    sheets = read_sheets([x, y], choice, "all columns")
-    return compare_sheets(sheets, choice or ColumnChoice(), permutations, num_slices, raw_units, seed, names)
+    roles = ("the first set", "the second set")
+    sets = read_clouds([x, y], choice or ColumnChoice(), roles, uses_all_columns=True, lenient=choice is None)
+    return compare_rows(sets, choice or ColumnChoice(), permutations, num_slices, raw_units, seed, names)
 
 
-def compare_sheets(
-    sheets: Sequence[Sheet],
+def compare_rows(
+    sets: Sequence[Rows],
     choice: ColumnChoice,
     permutations: int,
     num_slices: int,
@@ -142,11 +142,10 @@ def compare_sheets(
     """``compare`` for sets that have been read."""
     check_count("permutations", permutations)
     check_count("num_slices", num_slices)
-    sets = [sheet.rows for sheet in sheets]
-    kept = [sample_rows(torch.arange(len(one.points)), _MOST_ROWS, derived_generator(seed, "rows")) for one in sets]
+    sampled = [sample_rows(torch.arange(len(one.points)), _MOST_ROWS, derived_generator(seed, "rows")) for one in sets]
     pooled, n = (
-        at_one_precision(*(one.points.flatten(1)[rows] for one, rows in zip(sets, kept, strict=True))),
-        len(kept[0]),
+        at_one_precision(*(one.points.flatten(1)[rows] for one, rows in zip(sets, sampled, strict=True))),
+        len(sampled[0]),
     )
     if len(pooled) * permutations > _MOST_MEMBERSHIPS:
         raise ValueError(
@@ -155,15 +154,15 @@ def compare_sheets(
     titles = list(names or sets[0].columns or map(str, range(1, pooled.shape[1] + 1)))
     if len(titles) != pooled.shape[1]:
         raise ValueError(f"names has {len(titles)} entries, and the sets have {pooled.shape[1]} columns")
-    if sheets[0].table is None:  # a table's reader has warned
+    if sets[0].roles is None:  # a table's reader has warned
         warn_of_codes(pooled, titles, "compare")
-    classes, not_compared = shared_classes([other_columns(sheet, choice) for sheet in sheets], kept)
+    classes, not_compared = shared_classes(sets, choice, sampled)
     observed, gaps = (
         pooled,
         {name: own.numpy() for name, own in zip(titles, pooled.isnan().T, strict=True) if own.any()},
     )
     if gaps:
-        pooled = filled(pooled, profile_of(pooled), derived_generator(seed, "gaps"))
+        pooled = filled(pooled, fit_imputer(pooled), derived_generator(seed, "gaps"))
     if len(gaps) > 1:
         classes[_PATTERN] = np.unique(np.stack(list(gaps.values()), axis=1), axis=0, return_inverse=True)[1].ravel()
     units = torch.ones(1) if raw_units or sets[0].points.ndim > 2 else column_units(pooled, ratio=_COLUMN_RATIO).float()
@@ -194,7 +193,7 @@ def compare_sheets(
     along = pooled @ direction
     along = along if along[:n].mean() >= along[n:].mean() else -along
     ends = [
-        rows[side.argsort(descending=True)[:_ENDS]] for rows, side in zip(kept, (along[:n], -along[n:]), strict=True)
+        rows[side.argsort(descending=True)[:_ENDS]] for rows, side in zip(sampled, (along[:n], -along[n:]), strict=True)
     ]
     by_column = np.concatenate(scores[3:5])
     for name, own in zip(gaps, by_column[len(titles) + len(classes) :], strict=True):

@@ -1,12 +1,14 @@
-"""Binary files of arrays. Nothing is unpickled."""
+"""Binary files of arrays, and AnnData, the container of single-cell data. Nothing is unpickled."""
 
 import logging
 import math
 import pickle
+import sys
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 import torch
@@ -15,6 +17,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from sw_lightning._common.checks import check_finite
+from sw_lightning._common.paths import first_line, from_extra
 
 MAX_ARRAY_BYTES = 8 * 2**30
 """The largest array that is read into memory."""
@@ -132,13 +135,50 @@ def choose_points(arrays: Mapping[str, np.ndarray], key: str | None, path: Path)
     raise ValueError(f"it holds the arrays {list(arrays)}; choose one, as in {path.name}:{next(iter(arrays), 'name')}")
 
 
-def to_points(array: np.ndarray, dtype: type = np.float32, gaps: bool = False) -> Tensor:
-    """C-ordered floats with the array's shape, finite but for NaN ``gaps``. A vector is read as points on a line."""
+def to_points(array: np.ndarray, may_be_missing: bool = False) -> Tensor:
+    """C-ordered float32 with the array's shape, finite but for any missing values. A vector is points on a line."""
     if array.dtype.kind not in "biuf":
         raise ValueError(f"it holds {array.dtype} values, where real numbers are needed")
     if array.ndim == 0 or array.size == 0:
         raise ValueError(f"it has shape {array.shape}, where one row for each point is needed")
     with np.errstate(over="ignore"):
-        points = torch.from_numpy(np.require(array, dtype, ["C", "W"]))
-    check_finite("it", points.nan_to_num(0, math.inf, -math.inf) if gaps else points)
+        points = torch.from_numpy(np.require(array, np.float32, ["C", "W"]))
+    # A finite sum clears every entry at once, with no mask as large as the data.
+    if not points.sum().isfinite():
+        check_finite("it", points.nan_to_num(0, math.inf, -math.inf) if may_be_missing else points)
     return points[:, None] if points.ndim == 1 else points
+
+
+def is_anndata(given: object) -> bool:
+    """Whether this is an AnnData. It does not import anndata."""
+    return "anndata" in sys.modules and isinstance(given, sys.modules["anndata"].AnnData)
+
+
+@contextmanager
+def opened_cells(path: Path) -> Iterator[Any]:
+    anndata = from_extra("anndata", "anndata", "an .h5ad file")
+    try:
+        cells = anndata.read_h5ad(path, backed="r")
+    except (KeyError, TypeError, OSError) as error:
+        raise ValueError(f"it is damaged or is no AnnData file ({first_line(error)}); save it again") from error
+    try:
+        yield cells
+    finally:
+        cells.file.close()
+
+
+def matrix_of(cells: Any, key: str | None, preferred: Sequence[str] = ()) -> tuple[np.ndarray, list[str] | None, str]:
+    """A matrix, its columns' names or None, and its own name. With no ``key`` it is a ``preferred`` one, or X."""
+    has_x = "X" in cells.file if cells.isbacked else cells.X is not None
+    # anndata 0.13 also lists X among the layers, with no name.
+    by_gene = ({"X": cells.X} if has_x else {}) | {name: cells.layers[name] for name in cells.layers if name}
+    matrices = {**cells.obsm, **by_gene}
+    key = key or next((name for name in preferred if name in matrices), "X")
+    name = key if key in matrices else next((name for name in matrices if name.lower() == key.lower()), None)
+    if name is None:
+        raise ValueError(f"it has no matrix {key!r}; choose one of {list(matrices)}, as in cells.h5ad:X_pca")
+    check_size(4 * math.prod(matrices[name].shape))
+    matrix = matrices[name][:]
+    names = cells.var_names if name in by_gene else getattr(matrix, "columns", None)
+    dense = matrix.toarray() if hasattr(matrix, "toarray") else np.asarray(matrix)
+    return dense, None if names is None else list(map(str, names)), name

@@ -1,14 +1,17 @@
-"""Which cells are numbers, and their values."""
+"""The cells of a table: which are numbers, their values, and labels as people save them."""
 
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from itertools import islice
 
 import numpy as np
+import pandas as pd
 
 MISSING = ("", "nan", "na", "n/a", "#n/a", "null", "none", "<na>")
-_USUAL_GAPS = frozenset(("", "NA", "N/A", "null"))
+_USUAL_MISSING = frozenset(("", "NA", "N/A", "null"))
+_JUDGED_CELLS = 200
 _TRUTHS = {"true": "1", "false": "0"}
 _PLAIN = re.compile(r"[-+]?((\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?|inf(inity)?)", re.IGNORECASE)
 # Money, per cent and grouped digits. They mark a column as numbers, so that it is refused rather than left out.
@@ -70,14 +73,10 @@ def value_of(cell: str, decimal_commas: bool) -> float:
 
 def values_of(cells: Sequence[str], decimal_commas: bool) -> np.ndarray:
     if not decimal_commas and "_" not in "".join(cells):  # Python would read 1_2 as 12
-        for plain in (cells, (cell if cell not in _USUAL_GAPS else "nan" for cell in cells)):
+        for plain in (cells, (cell if cell not in _USUAL_MISSING else "nan" for cell in cells)):
             with suppress(ValueError):
                 return np.fromiter(map(float, plain), float, len(cells))
     return np.array([value_of(cell, decimal_commas) for cell in cells], float)
-
-
-def folded(name: str) -> str:
-    return unicodedata.normalize("NFKC", name).strip().casefold()
 
 
 def number_in(cell: str) -> float:
@@ -85,9 +84,53 @@ def number_in(cell: str) -> float:
     return value_of(cell, "," in cell)
 
 
-def class_key(cell: str) -> str:
-    """Equal for two spellings of one class, such as "Lab A" and "lab a ", or "1" and "1.0". A gap's is empty."""
-    key = folded(cell)
-    if key in MISSING and key != "none":  # "none" is a real class, as of a treatment
-        return ""
-    return repr(number_in(key)) if len(key) < 16 and np.isfinite(number_in(key)) else key
+def texts_of(column: pd.Series) -> list[str]:
+    """A column's cells as text. A missing value is empty."""
+    return ["" if absent else str(cell) for cell, absent in zip(column.tolist(), column.isna().tolist(), strict=True)]
+
+
+def numbers_of(column: pd.Series) -> np.ndarray:
+    """A column as float64, with NaN for all that is no number."""
+    if column.dtype.kind in "biuf":
+        return column.to_numpy(float, na_value=np.nan)
+    decimal_commas = column.attrs.get("decimal_commas", False)
+    if decimal_commas:  # a part of the column may have been converted already
+        column = column.map(lambda cell: cell if isinstance(cell, str) else str(cell).replace(".", ","))
+    return values_of(texts_of(column), decimal_commas)
+
+
+def holds_numbers(column: pd.Series) -> bool:
+    """Judged by its first values, however many missing ones come before those."""
+    if column.dtype.kind in "biuf":
+        return bool(column.notna().any())
+    if column.dtype != object and not isinstance(column.dtype, pd.StringDtype):
+        return False
+    present = (str(cell) for cell in column.to_numpy() if not is_missing(str(cell)))
+    return is_numeric_column(islice(present, _JUDGED_CELLS))
+
+
+def tidy_labels(labels: np.ndarray, count: int) -> np.ndarray:
+    """One label for each of ``count`` rows. Text and bytes come back as stripped lower-case text.
+
+    Raises:
+        ValueError: If their shape is neither (count,) nor (count, 1).
+    """
+    if labels.shape not in ((count,), (count, 1)):
+        raise ValueError(f"its labels have shape {labels.shape}, but there are {count:,} rows; give one label a row")
+    labels = labels.reshape(count)
+    if labels.dtype.kind == "S":
+        labels = np.char.decode(labels, "utf-8")
+    if labels.dtype.kind != "U":
+        return labels
+    names, codes = np.unique(labels, return_inverse=True)
+    return np.array([unicodedata.normalize("NFKC", name).strip().lower() for name in names])[codes]
+
+
+def plain_labels(labels: np.ndarray) -> np.ndarray:
+    """Whole numbers as integers, however they were saved."""
+    missing = labels == "" if labels.dtype.kind == "U" else labels != labels
+    if missing.any():
+        raise ValueError(f"row {missing.argmax()} (counted from 0) has no label; fill it in, or remove the row")
+    if labels.dtype.kind == "U" and all(label.lstrip("-").removesuffix(".0").isdecimal() for label in set(labels)):
+        labels = labels.astype(float) if np.char.str_len(labels).max() < 16 else labels
+    return labels.astype(np.int64) if labels.dtype.kind == "f" and not (labels % 1).any() else labels

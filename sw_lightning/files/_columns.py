@@ -3,18 +3,15 @@
 import re
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
-from sw_lightning._common.checks import choose
-from sw_lightning.files import _numbers as numbers
-from sw_lightning.files._numbers import folded
-from sw_lightning.files._tables import Table
+from sw_lightning._common.names import ID_NAME, LABEL_NAME, Names, folded, shortened
+from sw_lightning._common.settings import ColumnChoice, listed
+from sw_lightning.files._cells import holds_numbers, numbers_of, texts_of
 
-LABEL_NAME = re.compile(r"labels?|class|target|category", re.IGNORECASE)
-_INDEX_NAME = re.compile(r"(?i:#|unnamed.*|idx|index|row|(.*[_ .-])?(id|uid|uuid))|.*[a-z0-9](ID|Id)")
 _MAYBE_INDEX_NAME = re.compile(r"(.*[_ .-])?(idx|index|row|no|nr|number|key)\.?|.*id", re.IGNORECASE)
 _MAYBE_LABEL_NAME = re.compile(
     r"(.*[_ .-])?(labels?|class|target|category|cluster|group)|(label|class)[_ .-].*|species|diagnosis|outcome|digit",
@@ -22,174 +19,107 @@ _MAYBE_LABEL_NAME = re.compile(
 )
 _AXIS_NAME = re.compile(r"[txyz]|.*(time|stamp|date|year|day|step|frame|epoch|second).*", re.IGNORECASE)
 _FILE_NAME = re.compile(r".*\w\.[A-Za-z]\w{1,4}")
-WHOLE_KINDS, PASSING_KINDS = ("count", "integer", "boolean"), ("text", "id")
-NUMERIC_KINDS = ("real", "non-negative", *WHOLE_KINDS)
-KINDS = (*NUMERIC_KINDS, "category", "time", *PASSING_KINDS)
-_LEAST_ROWS_TO_DOUBT, _MOST_CODES = 10, 50
-
-
-@dataclass(frozen=True)
-class ColumnChoice:
-    """What settles any doubt about a table. A column is given by its name, or by its number counted from 1.
-
-    Attributes:
-        columns: The features, in this order. None takes the columns of numbers that are no index and no label.
-        ignore: Columns to leave out.
-        label: The column of labels.
-        encoding: A text file's. None recognises UTF-8, UTF-16 and the common Windows code pages.
-        header: Whether a first row of numbers names the columns. None decides, or refuses if that is in doubt.
-        use_lines: The lines of text files to read, as in "1-101" or "103-". "may.csv=1-101" holds for that file alone.
-        missing: Values that stand for a gap, as in -9999, or "chol=0" for one column. A mapping may give a column's.
-        kinds: Kinds that replace the inferred ones, as in "zip=category" or ``{"zip": "category"}``. They are real,
-            non-negative, count, integer and boolean, which are features, and category, time, text and id. "none"
-            infers no kinds, so that outputs are neither rounded nor bounded, and a generator draws only features.
-    """
-
-    columns: Sequence[str | int] | None = None
-    ignore: Sequence[str | int] | None = None
-    label: str | int | None = None
-    encoding: str | None = None
-    header: bool | None = None
-    use_lines: Sequence[str] | None = None
-    missing: Sequence[str | float] | Mapping[str, object] | None = None
-    kinds: Sequence[str] | Mapping[str, str] | None = None
-
-    def also_missing(self, codes: Sequence[str]) -> Self:
-        """A copy that knows these codes too."""
-        return replace(self, missing=[*codes, *as_settings(self.missing)]) if codes else self
-
-    @property
-    def infers_kinds(self) -> bool:
-        """Whether ``kinds`` leaves the other columns' kinds to be inferred."""
-        return "none" not in map(folded, as_settings(self.kinds))
-
-    def given_kinds(self, names: Sequence[str]) -> dict[int, str]:
-        """``kinds``, by the places of those columns that are among ``names``."""
-        given = {}
-        for name, _, kind in (setting.rpartition("=") for setting in as_settings(self.kinds)):
-            if not name and folded(kind) == "none":
-                continue
-            if not name:
-                raise ValueError(f"--kinds has {kind!r}; give a column and its kind, as in {kind}=category")
-            given[place_of(name, names)] = choose(f"kind for {name},", kind.strip(), KINDS)
-        return {place: kind for place, kind in given.items() if place is not None}
-
-
-def as_settings(given: object) -> list[str]:
-    """One value, several, or a mapping, as a flag's texts of the form [NAME=]VALUE."""
-    if isinstance(given, Mapping):
-        return [f"{name}={one}" for name, values in given.items() for one in as_settings(values)]
-    return [] if given is None else list(map(str, given)) if isinstance(given, list | tuple | set) else [str(given)]
+_JUDGED_ROWS = 1000
+_LEAST_ROWS_TO_DOUBT = 10
+_MOST_LABELS = 50
 
 
 class Roles(NamedTuple):
+    """Indices of a table's columns. The ``others`` are no features, and the user has not left them out."""
+
     features: list[int]
     label: int | None
-    left_out: list[int]
     others: list[int]
-
-
-def listed(given: Sequence[str | int] | str | int | None, names: Sequence[str] = ()) -> list[str]:
-    """One name or several, which may also be typed with commas between them."""
-    items = map(str, [] if given is None else [given] if isinstance(given, str | int) else given)
-    return [part for item in items for part in ([item] if item in names else item.split(",")) if part.strip()]
-
-
-def place_of(wanted: str, names: Sequence[str], by_number: bool = True) -> int | None:
-    for same in (str, folded):
-        places = [place for place, name in enumerate(names) if same(name) == same(wanted)]
-        if len(places) > 1:
-            raise ValueError(f"{len(places)} of its columns are named {wanted!r}; rename them, or give them by number")
-        if places:
-            return places[0]
-    return int(wanted) - 1 if by_number and wanted.isdecimal() and 1 <= int(wanted) <= len(names) else None
-
-
-def places_of(flag: str, wanted: Sequence[str | int] | str | int | None, names: Sequence[str]) -> list[int]:
-    places = {name: place_of(name, names) for name in listed(wanted, names)}
-    if missing := [name for name, place in places.items() if place is None]:
-        have = f"its columns are {shortened(names)}" if any(names) else f"it has {len(names)} columns, with no names"
-        raise ValueError(f"{flag} names {shortened(missing)}, but {have}")
-    return [place for place in places.values() if place is not None]
-
-
-def shortened(names: Sequence[str], most: int = 12) -> str:
-    """Names for a message, with the middle of a long list left out."""
-    return ", ".join(names if len(names) <= most else [*names[: most - 2], f"... {names[-1]} ({len(names)} in all)"])
+    left_out: list[int]
 
 
 def assign_roles(
-    table: Table, choice: ColumnChoice, needs_label: bool, lenient: bool = False, words: bool = False
+    table: pd.DataFrame,
+    choice: ColumnChoice,
+    needs_label: bool = False,
+    lenient: bool = False,
+    stated: Mapping[int, bool] | None = None,
 ) -> Roles:
     """A column that may be an id or a label is refused or, if ``lenient``, taken as a feature with a warning.
 
-    With ``words``, ``choice.columns`` may also name columns that hold no numbers. They are then among the ``others``.
+    ``stated`` says of some columns whether they are features. If it is given, ``choice.columns`` may also name columns
+    that hold no numbers, which are then among the ``others``.
     """
-    ignored = {*places_of("--ignore", choice.ignore, table.names), *table.row_names}
-    given = None if choice.columns is None else places_of("--columns", choice.columns, table.names)
-    label = next(iter(places_of("--label", choice.label, table.names)), None)
-    free = [place for place in range(len(table.names)) if place not in {*ignored, *(given or ())} and place != label]
+    names = Names(table.columns)
+    columns = [column for _, column in table.items()]
+    numeric = list(map(holds_numbers, columns))
+    ignored = {*names.require("--ignore", listed(choice.ignore, names.names)), *table.attrs.get("row_names", [])}
+    chosen = names.require("--columns", listed(choice.columns, names.names))
+    label = next(iter(names.require("--label", listed(choice.label, names.names))), None)
+    taken = {*ignored, *chosen, label}
+    free = [index for index in range(len(columns)) if index not in taken]
     if label is None and needs_label:
-        label = _find_label(table, free)
-    kinds = choice.given_kinds(table.names)
-    if given is None:
-        inferred = [at for at in free if at != label and at not in kinds and table.numeric[at]]
-        stated = [at for at in free if at != label and at in kinds and (table.numeric[at] or kinds[at] != "boolean")]
-        given, rest = sorted([*stated, *(at for at in inferred if _is_feature(table, at, lenient))]), free
-    else:
-        given, rest = [at for at in given if table.numeric[at] or at in kinds or not words], given
-    given = [at for at in given if kinds.get(at, "real") in NUMERIC_KINDS]
-    if not given:
+        label = _find_label(names, {index: columns[index] for index in free}, numeric)
+        free.remove(label)
+
+    def is_feature(index: int) -> bool:
+        if stated is not None and index in stated:
+            return stated[index]
+        if chosen:
+            return numeric[index] or stated is None
+        return numeric[index] and _is_feature(names, index, columns[index], has_company, lenient)
+
+    has_company = sum(numeric) > 1
+    features = list(filter(is_feature, chosen or free))
+    if not features:
         raise ValueError("it has no column of features, only an index, labels or text; name some with --columns")
-    filled = [place for place, cells in enumerate(table.sample) if table.names[place] or "".join(cells).strip()]
-    unused = {*filled} - {*given, label}
-    return Roles(given, label, sorted(unused), [place for place in rest if place in unused])
+    used = {*features, label}
+    left_out = [
+        index
+        for index, column in enumerate(columns)
+        if index not in used and (names.names[index] or "".join(texts_of(column.iloc[:_JUDGED_ROWS])).strip())
+    ]
+    unused = set(left_out)
+    return Roles(features, label, [index for index in chosen or free if index in unused], left_out)
 
 
-def _find_label(table: Table, free: Sequence[int]) -> int:
-    def is_classes(place: int) -> bool:
-        cells = [folded(cell) for cell in table.sample[place]]
-        repeats = len(set(cells)) < len(cells) * 0.75 and any(cells)
-        return repeats and not table.numeric[place] and not all(map(_FILE_NAME.fullmatch, cells))
+def _find_label(names: Names, free: Mapping[int, pd.Series], numeric: Sequence[bool]) -> int:
+    def is_classes(index: int) -> bool:
+        if numeric[index]:
+            return False
+        cells = list(map(folded, texts_of(free[index].iloc[:_JUDGED_ROWS])))
+        return len(set(cells)) < len(cells) * 0.75 and any(cells) and not all(map(_FILE_NAME.fullmatch, cells))
 
-    for found in (
-        [place for place in free if LABEL_NAME.fullmatch(table.names[place])],
-        list(filter(is_classes, free)),
-    ):
-        if len(found) == 1:
-            return found[0]
-        if found:
-            titles = " or ".join(map(table.title, found))
-            raise ValueError(f"its labels could be in column {titles}; choose one with --label")
-    titles = shortened([table.title(place) for place in free])
-    raise ValueError(f"it has no column named 'labels', or of words that repeat; choose one of {titles} with --label")
-
-
-def is_id(name: str) -> bool:
-    return bool(_INDEX_NAME.fullmatch(name))
+    candidates = [index for index in free if LABEL_NAME.fullmatch(names.names[index])] or list(filter(is_classes, free))
+    if len(candidates) > 1:
+        titles = " or ".join(map(names.title, candidates))
+        raise ValueError(f"its labels could be in column {titles}; choose one with --label")
+    if not candidates:
+        titles = shortened(list(map(names.title, free)))
+        raise ValueError(
+            f"it has no column named 'labels', or of words that repeat; choose one of {titles} with --label"
+        )
+    return candidates[0]
 
 
-def _is_feature(table: Table, place: int, lenient: bool) -> bool:
+def _is_feature(names: Names, index: int, column: pd.Series, has_company: bool, lenient: bool) -> bool:
     """A name alone never makes a column an index: its values must be whole numbers too."""
-    name, values = table.names[place], numbers.values_of(table.sample[place], table.decimal_commas)
+    name = names.names[index]
     if LABEL_NAME.fullmatch(name):
         return False
+    values = numbers_of(column if column.dtype.kind in "biuf" else column.iloc[:_JUDGED_ROWS])[:_JUDGED_ROWS]
     if not len(values := values[np.isfinite(values)]) or (values % 1).any():
         return True
-    steps, enough = np.diff(values), len(values) >= _LEAST_ROWS_TO_DOUBT
-    counts, distinct = len(values) > 2 and bool((steps == 1).all()), len(set(values))
-    unnamed_first = not name and place == 0 and sum(table.numeric) > 1
-    maybe_index = unnamed_first or _MAYBE_INDEX_NAME.fullmatch(name)
-    if is_id(name) or (maybe_index and counts and values[0] in (0, 1)):
+    steps = np.diff(values)
+    distinct = len(set(values))
+    counts = len(values) > 2 and bool((steps == 1).all())
+    maybe_index = (not name and index == 0 and has_company) or _MAYBE_INDEX_NAME.fullmatch(name)
+    if ID_NAME.fullmatch(name) or (maybe_index and counts and values[0] in (0, 1)):
         return False
     doubt = None
-    if enough and sum(table.numeric) > 1 and not _AXIS_NAME.fullmatch(name):
+    if len(values) >= _LEAST_ROWS_TO_DOUBT and has_company and not _AXIS_NAME.fullmatch(name):
         unique = distinct == len(values) and ((steps > 0).all() or (name and values.min() >= 1000))
-        doubt = "an id" if counts or (maybe_index and unique and (name or values.max() < 10**8)) else None
-    lone_y = name.lower() == "y" and "x" not in map(folded, table.names)
-    if (_MAYBE_LABEL_NAME.fullmatch(name) or lone_y) and distinct <= min(_MOST_CODES, len(values) / 2):
+        if counts or (maybe_index and unique and (name or values.max() < 10**8)):
+            doubt = "an id"
+    lone_y = name.lower() == "y" and "x" not in map(folded, names.names)
+    if (_MAYBE_LABEL_NAME.fullmatch(name) or lone_y) and distinct <= min(_MOST_LABELS, len(values) / 2):
         doubt = "a label"
-    title = table.title(place)
+    title = names.title(index)
     if doubt is not None and lenient:
         warnings.warn(f"column {title} is used as a feature; if it is {doubt}, drop it first", stacklevel=2)
     elif doubt is not None:

@@ -3,12 +3,14 @@
 import io
 import logging
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from torch import Tensor
 
 from sw_lightning._common.paths import FileName, naming
 
@@ -21,6 +23,8 @@ _COMPRESSION, _PLANES, _WHITE_IS_ZERO = 259, 284, 0
 # Resampled floats overshoot a little. A picture is taken to reach at least this share of its white.
 _OVERSHOOT, _LEAST_FILLED = 0.1, 1 / 8
 _SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".mpo", ".pgm", ".ppm")
+_LARGEST_KEPT_SIDE = 128
+_FALLBACK_SIDE = 32
 _log = logging.getLogger("sw_lightning")
 
 
@@ -165,3 +169,27 @@ def picture_files(folder: FileName) -> list[Path]:
 def is_picture(path: Path) -> bool:
     """Whether the file's name ends as a picture's does."""
     return path.suffix.lower() in _SUFFIXES
+
+
+def read_pictures(paths: Sequence[Path], shape: Sequence[int] | int | None = None) -> Tensor:
+    """Pictures as uint8 of shape (N, C, H, W), cropped about their centres. Transparent parts are white.
+
+    Args:
+        paths: The files.
+        shape: (C, H, W), or a square's side. None keeps pictures of one size up to 128, and else takes a side of 32.
+            Unless C is given, pictures that are all grey get one channel.
+    """
+    size = (shape, shape) if isinstance(shape, int) else None if shape is None else (shape[-1], shape[-2])
+
+    def fitted(picture: Image.Image) -> Image.Image:
+        wanted = size or ((_FALLBACK_SIDE,) * 2 if max(picture.size) > _LARGEST_KEPT_SIDE else picture.size)
+        return picture if wanted == picture.size else ImageOps.fit(picture, wanted)
+
+    pictures = [fitted(read_photo(path).on_white()) for path in paths]
+    if len({picture.size for picture in pictures}) > 1:
+        _log.warning(f"The pictures differ in size, and are resized to {_FALLBACK_SIDE} pixels.")
+        pictures = [ImageOps.fit(picture, (_FALLBACK_SIDE, _FALLBACK_SIDE)) for picture in pictures]
+    if isinstance(shape, Sequence) and shape[0] == 1:
+        return torch.from_numpy(np.array([picture.convert("L") for picture in pictures]))[:, None]
+    images = torch.from_numpy(np.array(pictures)).permute(0, 3, 1, 2)
+    return images[:, :1] if not isinstance(shape, Sequence) and (images == images[:, :1]).all() else images

@@ -8,13 +8,12 @@ from torch import Tensor
 
 from sw_lightning._common.checks import Array, check_clouds, choose
 from sw_lightning._common.gaussians import column_units
+from sw_lightning._common.names import matched_clouds
 from sw_lightning._common.numerics import host_double, principal_scores
 from sw_lightning._common.random import derived_generator, sample_rows
-from sw_lightning.files import matched_clouds
 
 _LEAST_ROWS, _MOST_ROWS = 30, 1500
 _COMPONENTS, _MOST_COLUMNS, _FOLDS = 64, 1024, 3
-_NORMAL_95 = 1.96
 
 
 class Accuracy(NamedTuple):
@@ -56,6 +55,7 @@ def c2st(x: Array, y: Array, seed: int = 0, *, features: str = "components") -> 
     Raises:
         ValueError: If the clouds are empty, not finite, or differ in d.
     """
+    from scipy.stats import binomtest
     from sklearn.ensemble import HistGradientBoostingClassifier  # slow to import
     from sklearn.model_selection import StratifiedKFold, cross_val_predict
 
@@ -73,9 +73,8 @@ def c2st(x: Array, y: Array, seed: int = 0, *, features: str = "components") -> 
     )
     folds = StratifiedKFold(_FOLDS, shuffle=True, random_state=seed % 2**32)
     value = float((cross_val_predict(trees, shown.numpy(), truth, cv=folds) == truth).mean())
-    pull = _NORMAL_95**2 / (2 * rows)
-    centre, reach = (value + pull / 2) / (1 + pull), (pull * value * (1 - value) + pull**2 / 4) ** 0.5 / (1 + pull)
-    return Accuracy(value, centre - reach, centre + reach, rows)
+    low, high = binomtest(round(2 * rows * value), 2 * rows).proportion_ci(method="wilson")
+    return Accuracy(value, float(low), float(high), rows)
 
 
 def _features(pooled: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """How good a translator's or a generator's outputs are, and what closed forms achieve on the same rows."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -19,36 +19,56 @@ _MOST_ROWS, _W2_ROWS = 20_000, 1000
 _MIXTURE_PARTS, _MIXTURE_DIM, _MIXTURE_ROWS = 20, 64, 10_000
 # Distances between samples move by about this share from draw to draw.
 _NOISE = 0.05
+_IS_BEHIND: dict[str, Callable[[float, float], bool]] = {
+    "c2st": lambda ours, theirs: ours > max(0.5, theirs),
+    **dict.fromkeys(("w2", "sw2", "worst_column"), lambda ours, theirs: ours > (1 + _NOISE) * theirs),
+    "kept": lambda ours, theirs: ours < theirs - _NOISE,
+    "apart": lambda ours, theirs: ours > max(0.5, theirs) + _NOISE,
+}
 
 
 class Quality(NamedTuple):
-    """Outputs against held-out target rows. Lower is better, and ``c2st`` is best at 0.5.
+    """One line of a report: outputs against held-out target rows. What was not measured is None.
 
     Attributes:
         w2: Exact W_2 (rooted), on at most 1,000 rows of each.
         sw2: SW_2 (rooted), on 1,000 fixed slices.
-        c2st: The accuracy of ``c2st``. It and its interval are None where they are not measurable.
+        c2st: The higher of two classifiers' accuracies. It is best at 0.5.
         c2st_low: The lower end of its 95% interval.
         c2st_high: The upper end.
-        worst_column: The largest of ``column_errors``.
-        displacement: The mean of ``|T(x) - x|``. None for rows that were not translated.
+        c2st_components: The accuracy of the classifier that sees principal components.
+        c2st_columns: That of the one that sees the plain columns.
+        worst_column: The largest W_1 between a column and the target's, in the target's standard deviations.
+        displacement: The mean of ``|T(x) - x|``.
+        squared_displacement: The mean of ``|T(x) - x|^2``.
+        kept: The fraction of rows that still lie among their own class. Higher is better.
+        apart: How often the two sets can be told apart within a class. It is best at 0.5.
+        explained: The fraction of the variance that the batches explain. It is best at 0.
     """
 
-    w2: float
-    sw2: float
-    c2st: float | None
-    c2st_low: float | None
-    c2st_high: float | None
-    worst_column: float
-    displacement: float | None
+    w2: float | None = None
+    sw2: float | None = None
+    c2st: float | None = None
+    c2st_low: float | None = None
+    c2st_high: float | None = None
+    c2st_components: float | None = None
+    c2st_columns: float | None = None
+    worst_column: float | None = None
+    displacement: float | None = None
+    squared_displacement: float | None = None
+    kept: float | None = None
+    apart: float | None = None
+    explained: float | None = None
 
     def worse_than(self, other: "Quality") -> list[str]:
-        """The measures in which this is behind ``other``: by any margin in accuracy, or by over 5% in the rest."""
-        behind = [
-            name for name in ("w2", "sw2", "worst_column") if getattr(self, name) > (1 + _NOISE) * getattr(other, name)
-        ]
-        both = self.c2st is not None and other.c2st is not None
-        return ["c2st", *behind] if both and (self.c2st or 0) > max(0.5, other.c2st or 0) else behind
+        """The measures in which this is behind ``other``: by any margin in C2ST, or by over 5% in the rest."""
+        behind = []
+        for name, is_behind in _IS_BEHIND.items():
+            ours = getattr(self, name)
+            theirs = getattr(other, name)
+            if ours is not None and theirs is not None and is_behind(ours, theirs):
+                behind.append(name)
+        return behind
 
 
 def column_errors(x: Array, y: Array) -> Tensor:
@@ -65,18 +85,24 @@ def column_errors(x: Array, y: Array) -> Tensor:
 
 def quality(outputs: Array, target: Array, inputs: Array | None = None) -> Quality:
     """Measure ``outputs`` (n, d) against ``target`` (m, d). ``inputs`` (n, d) are the rows that were translated."""
-    outputs, target = as_points("outputs", outputs).cpu(), as_points("target", target).cpu()
-    moved = None if inputs is None else (outputs - as_points("inputs", inputs).cpu()).norm(dim=1).mean().item()
+    outputs = as_points("outputs", outputs).cpu()
+    target = as_points("target", target).cpu()
     x, y = (sample_rows(rows, _MOST_ROWS, derived_generator("monitor")) for rows in (outputs, target))
-    distances = []
-    for metric in (
-        WassersteinDistance(_W2_ROWS, sync_on_compute=False),
-        SlicedWassersteinDistance(sync_on_compute=False),
-    ):
+    figures = {"worst_column": column_errors(x, y).max().item()}
+    metrics = {
+        "w2": WassersteinDistance(_W2_ROWS, sync_on_compute=False),
+        "sw2": SlicedWassersteinDistance(sync_on_compute=False),
+    }
+    for name, metric in metrics.items():
         metric.update(x, y)
-        distances.append(metric.compute().item())
-    value, low, high, _ = c2st(x, y) or (None,) * 4
-    return Quality(distances[0], distances[1], value, low, high, column_errors(x, y).max().item(), moved)
+        figures[name] = metric.compute().item()
+    if (components := c2st(x, y)) and (columns := c2st(x, y, features="columns")):
+        figures |= {"c2st_components": components.value, "c2st_columns": columns.value}
+        figures |= zip(("c2st", "c2st_low", "c2st_high"), max(components, columns), strict=False)
+    if inputs is not None:
+        moves = (outputs - as_points("inputs", inputs).cpu()).double().norm(dim=1)
+        figures |= {"displacement": moves.mean().item(), "squared_displacement": moves.square().mean().item()}
+    return Quality(**figures)
 
 
 def baselines(source: Tensor | None, target: Tensor, inputs: Tensor | None, count: int) -> Mapping[str, Tensor]:

@@ -1,48 +1,20 @@
 """From picture files to rows, with a cache."""
 
 import hashlib
-import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
 from torch import Tensor
 from tqdm.auto import tqdm
 
 from sw_lightning._common.paths import cache_folder, replacing
-from sw_lightning.encoders._base import Encoder
-from sw_lightning.files import read_photo
+from sw_lightning.files import read_pictures
+from sw_lightning.pictures._encoders import Encoder
 
 _BATCH = 32
-_LARGEST_KEPT_SIDE, _FALLBACK_SIDE = 128, 32
-_log = logging.getLogger("sw_lightning")
-
-
-def read_pictures(paths: Sequence[Path], shape: Sequence[int] | int | None = None) -> Tensor:
-    """Pictures as uint8 of shape (N, C, H, W), cropped about their centres. Transparent parts are white.
-
-    Args:
-        paths: The files.
-        shape: (C, H, W), or a square's side. None keeps pictures of one size up to 128, and else takes a side of 32.
-            Unless C is given, pictures that are all grey get one channel.
-    """
-    size = (shape, shape) if isinstance(shape, int) else None if shape is None else (shape[-1], shape[-2])
-
-    def fitted(picture: Image.Image) -> Image.Image:
-        wanted = size or ((_FALLBACK_SIDE,) * 2 if max(picture.size) > _LARGEST_KEPT_SIDE else picture.size)
-        return picture if wanted == picture.size else ImageOps.fit(picture, wanted)
-
-    pictures = [fitted(read_photo(path).on_white()) for path in paths]
-    if len({picture.size for picture in pictures}) > 1:
-        _log.warning(f"The pictures differ in size, and are resized to {_FALLBACK_SIDE} pixels.")
-        pictures = [ImageOps.fit(picture, (_FALLBACK_SIDE, _FALLBACK_SIDE)) for picture in pictures]
-    if isinstance(shape, Sequence) and shape[0] == 1:
-        return torch.from_numpy(np.array([picture.convert("L") for picture in pictures]))[:, None]
-    images = torch.from_numpy(np.array(pictures)).permute(0, 3, 1, 2)
-    return images[:, :1] if not isinstance(shape, Sequence) and (images == images[:, :1]).all() else images
 
 
 def encode_pictures(pictures: Sequence[Path] | Tensor, encoder: Encoder, progress: bool = True) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from sw_lightning._common.random import derived_generator, sample_rows
 
-Profile = Mapping[str, Tensor]
+Imputer = Mapping[str, Tensor]
 """Each column's quantiles, and how its normal scores go with the others'."""
 
 _SCORES = np.linspace(-2.8, 2.8, 41)
@@ -17,7 +17,7 @@ _MOST_FACTORS, _ROWS_PER_FACTOR, _LEAST_NOISE, _ROUNDS = 16, 10, 0.02, 8
 _FITTED_CELLS, _FITTED_ROWS, _LEAST_VALUES, _ROWS_AT_ONCE = 250_000, (200, 5000), 5, 4096
 
 
-def profile_of(rows: Tensor, fallback: Profile | None = None) -> dict[str, Tensor]:
+def fit_imputer(rows: Tensor, fallback: Imputer | None = None) -> dict[str, Tensor]:
     """Of ``rows`` (n, d), where NaN is a gap. A column with hardly any values takes the ``fallback``'s quantiles."""
     count = int(np.clip(_FITTED_CELLS // rows.shape[1], *_FITTED_ROWS))
     sample = sample_rows(rows, count, generator := derived_generator("profile")).double()
@@ -39,10 +39,10 @@ def profile_of(rows: Tensor, fallback: Profile | None = None) -> dict[str, Tenso
     return {name: value.float().contiguous() for name, value in found.items()}
 
 
-def filled(rows: Tensor, profile: Profile, generator: torch.Generator | None = None) -> Tensor:
+def filled(rows: Tensor, imputer: Imputer, generator: torch.Generator | None = None) -> Tensor:
     """``rows`` (n, d) with each gap at its median given the rest of its row or, with a ``generator``, at a draw."""
     quantiles, centre, spread, loadings = (
-        profile[name].cpu().double() for name in ("quantiles", "centre", "spread", "loadings")
+        imputer[name].cpu().double() for name in ("quantiles", "centre", "spread", "loadings")
     )
     result, is_whole = rows.clone(), (quantiles % 1 == 0).all(1)
     for index in rows.isnan().any(1).nonzero()[:, 0].split(_ROWS_AT_ONCE):

@@ -24,28 +24,12 @@ from sw_lightning.transport._slices import largest_slice_gap, mean_slice_cost, s
 from sw_lightning.transport._unbalanced import unbalanced_costs
 
 __all__ = [
-    "MAX_EXACT_PAIRS",
     "DebiasedDistance",
     "GaussianMap",
-    "Matching",
     "Plan",
-    "circle_costs",
-    "covariance_factor",
-    "cumulative_weights",
     "debiased_wasserstein",
     "exact_wasserstein",
-    "gaussian_cost",
-    "largest_slice_gap",
-    "line_costs",
-    "line_costs_and_slopes",
-    "matched_places",
-    "mean_slice_cost",
     "optimal_plan",
-    "ranked",
-    "slice_costs",
-    "sorted_rows",
-    "unbalanced_costs",
-    "uniform_circle_costs",
     "wasserstein_1d",
     "wasserstein_bound",
 ]

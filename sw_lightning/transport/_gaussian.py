@@ -5,8 +5,8 @@ from torch import Tensor
 
 from sw_lightning._common.checks import Array, as_points, check_clouds
 from sw_lightning._common.gaussians import SymmetricMap, fit_moments
+from sw_lightning._common.names import matched_clouds, ordered_rows
 from sw_lightning._common.numerics import host_double
-from sw_lightning.files import matched_clouds
 
 
 def covariance_factor(points: Tensor) -> Tensor:
@@ -36,7 +36,7 @@ class GaussianMap:
     cross-validation finds their spread to be noise.
 
     Args:
-        source: Shape (n, d). DataFrames are read as their files would be, and are matched by name.
+        source: Shape (n, d). A DataFrame's columns of numbers are matched by name.
         target: Shape (m, d).
 
     Raises:
@@ -44,7 +44,7 @@ class GaussianMap:
     """
 
     def __init__(self, source: Array, target: Array) -> None:
-        self._schema, clouds = matched_clouds(source=source, target=target)
+        self._columns, clouds = matched_clouds(source=source, target=target)
         source, target = (cloud.cpu() for cloud in clouds)
         check_clouds(source, target)
         self._moments = fit_moments(source, target)
@@ -53,7 +53,7 @@ class GaussianMap:
 
     def __call__(self, rows: Array) -> Tensor:
         """Map rows (n, d). The result has their dtype and device, the source's order of columns, and no gradient."""
-        rows, (units, (start, end), _, varies, _) = as_points("rows", self._schema.rows(rows)), self._moments
+        rows, (units, (start, end), _, varies, _) = as_points("rows", ordered_rows(rows, self._columns)), self._moments
         if rows.shape[1] != len(units):
             raise ValueError(f"the rows have {rows.shape[1]} features, and the map was fitted to {len(units)}")
         moved = torch.addcmul(end, self._matrix((host_double(rows) - start) / units), units * varies)

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from support import command, recipe
 
-from sw_lightning.encoders import encode_pictures, pretrained_encoder
+from sw_lightning.pictures import encode_pictures, pretrained_encoder
 
 
 def pictures(folder, level):
@@ -83,7 +83,7 @@ def test_one_picture_gets_one_row_with_no_pooler_and_with_masking(kind):
     import transformers
     from safetensors.torch import load_file, save_file
 
-    from sw_lightning.encoders import pretrained_encoder
+    from sw_lightning.pictures import pretrained_encoder
 
     model, pictures = getattr(transformers, kind), torch.rand(3, 3, 16, 16)
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from sw_lightning import GaussianMap, c2st, compare
-from sw_lightning.files import ColumnChoice, Schema, read_rows
+from sw_lightning.files import ColumnChoice, read_rows
+from sw_lightning.tables import Schema
 
 NAMES = ["height", "weight", "pulse"]
 
@@ -38,8 +39,8 @@ def test_columns_are_matched_by_name():
     assert c2st(x, y[other]) == c2st(x.to_numpy(), y.to_numpy())
     with pytest.raises(ValueError, match="lacks the model's columns pulse"):
         GaussianMap(x, y)(x.rename(columns={"pulse": "rate"}))
-    with pytest.warns(UserWarning, match="by position"):
-        assert torch.equal(GaussianMap(x, y.add_prefix("b_"))(x.add_prefix("a_")), right)
+    with pytest.raises(ValueError, match="do not match.*to_numpy"):
+        GaussianMap(x, y.add_prefix("b_"))
 
 
 def test_a_doubtful_column_is_refused_only_where_there_is_a_choice_to_settle_it():
@@ -54,6 +55,7 @@ def test_rows_go_back_where_they_came_from():
     frame = people().assign(note="a", weight=70).astype({"pulse": "float32"})[["pulse", "note", "weight", "height"]]
     frame.index, schema = frame.index[::-1] // 2, Schema(3, NAMES)
     expected = frame.assign(pulse=frame.pulse + 2, weight=71.0)
-    pd.testing.assert_frame_equal(schema.restore(schema.rows(frame) + torch.arange(3), frame), expected)
+    encoded = schema.encode(frame)
+    pd.testing.assert_frame_equal(schema.decode(encoded.points + torch.arange(3), encoded, frame), expected)
     with pytest.raises(ValueError, match="row 1 has nothing in column height"):
-        schema.rows(frame.assign(height=np.nan))
+        schema.encode(frame.assign(height=np.nan))

@@ -7,7 +7,7 @@ import pytest
 import tifffile
 from PIL import Image
 
-from sw_lightning.datamodules import read_photo
+from sw_lightning.files import read_photo
 
 RAMP = np.tile(np.arange(256, dtype=np.uint8), (40, 1))
 COLOURS = np.stack([RAMP, RAMP[:, ::-1], RAMP // 2], axis=2)

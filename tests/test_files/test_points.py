@@ -8,8 +8,7 @@ import pandas as pd
 import pytest
 import torch
 
-from sw_lightning.datamodules import read_points
-from sw_lightning.files import _arrays
+from sw_lightning.files import _arrays, read_points
 
 CLEAN = np.array([[1.5, -2, 30, 4], [0.25, 5, 6, -7], [8, 9.75, 1, 2], [3, 4, 5.5, 6], [7, 1, 2, 9.5]], np.float32)
 

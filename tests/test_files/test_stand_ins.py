@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from sw_lightning._gaps import filled, profile_of
-from sw_lightning._trees import draw_classes, fit_forests
+from sw_lightning.tables._imputer import filled, fit_imputer
+from sw_lightning.tables._trees import draw_classes, fit_forests
 
 
 def correlated(count=4000, rho=0.8):
@@ -16,7 +16,7 @@ def correlated(count=4000, rho=0.8):
 def test_a_gap_is_filled_by_the_conditional_law():
     rows = correlated()
     rows[::2, 1] = torch.nan
-    profile, asked = profile_of(rows), torch.tensor([[1.0, torch.nan]]).repeat(3000, 1)
+    profile, asked = fit_imputer(rows), torch.tensor([[1.0, torch.nan]]).repeat(3000, 1)
     assert filled(asked, profile)[0].tolist() == pytest.approx([1, 0.8], abs=0.08)
     drawn = filled(asked, profile, torch.Generator().manual_seed(0))[:, 1]
     assert (drawn.mean(), drawn.std()) == pytest.approx((0.8, 0.6), abs=0.08)
@@ -26,7 +26,7 @@ def test_a_gap_is_filled_by_the_conditional_law():
 def test_any_gaps_get_finite_values_of_the_columns_kind(shape):
     rows = torch.poisson(torch.full(shape, 3.0)).masked_fill(torch.rand(shape) < 0.4, torch.nan)
     rows[0], rows[:, 0] = torch.nan, torch.nan
-    whole, known = filled(rows, profile_of(rows), torch.Generator().manual_seed(0)), ~rows.isnan()
+    whole, known = filled(rows, fit_imputer(rows), torch.Generator().manual_seed(0)), ~rows.isnan()
     assert (whole % 1 == 0).all() and (whole >= 0).all() and torch.equal(whole[known], rows[known])
 
 

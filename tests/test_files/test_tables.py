@@ -163,7 +163,7 @@ def test_a_ragged_row_and_a_table_past_the_limit_are_refused(monkeypatch):
     Path("a.csv").write_text(FRAME.to_csv(index=False) + "1.5,2.5\n")
     with pytest.raises(ValueError, match="line 42 has 2 cells"):
         read_points("a.csv")
-    monkeypatch.setattr("sw_lightning.files._lines.MAX_TABLE_BYTES", 1000)
+    monkeypatch.setattr("sw_lightning.files._arrays.MAX_ARRAY_BYTES", 1000)
     Path("b.csv.gz").write_bytes(gzip.compress(b"1,2\n" * 1000))
     with pytest.raises(ValueError, match="past the limit"):
         read_points("b.csv.gz")

@@ -10,7 +10,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from sw_lightning import compare
-from sw_lightning.files import _tables, map_file, read_points
+from sw_lightning.files import ColumnChoice, _tables, read_points
+from sw_lightning.tables import Schema, move_file
 
 RNG, ROW = np.random.default_rng(0), np.arange(300)
 PLAIN = pd.DataFrame(
@@ -29,7 +30,7 @@ NOTES = [
 
 
 def doubled(source, output):
-    return map_file(source, output, lambda rows: 2 * rows, 2, ["a", "b"], raw_text=True)
+    return move_file(source, Path(output), lambda rows: 2 * rows.points, Schema(2, ["a", "b"]), ColumnChoice(), True)
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
@@ -73,9 +74,8 @@ def test_lines_that_are_no_rows_are_counted_or_refused(caplog):
 def test_a_large_file_reads_as_a_small_one(tail, monkeypatch):
     Path("t.csv").write_text("A title\n" + PLAIN.to_csv(index=False) + tail)
     expected = read_points("t.csv")
-    monkeypatch.setattr(_tables, "_LARGE_BYTES", 0)
+    monkeypatch.setattr(_tables, "_CHUNK_CELLS", 90)
     assert read_points("t.csv").equal(expected) and len(expected) == 300 + bool(tail)
-    assert tail or _tables.open_table(Path("t.csv")).all_values([1, 2]) is not None
 
 
 def test_parquet_keeps_its_index_and_its_types():

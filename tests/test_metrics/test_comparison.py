@@ -6,9 +6,10 @@ import torch
 from scipy.stats import norm, wasserstein_distance
 
 from sw_lightning import c2st, compare, dataset_distance, sliced_wasserstein
+from sw_lightning.comparison import _permutations
 from sw_lightning.datamodules import open_labelled
 from sw_lightning.labelled import compare_labelled
-from sw_lightning.metrics import _permutations, column_errors
+from sw_lightning.metrics import column_errors
 
 
 def test_the_accuracy_is_balanced_and_near_the_best_possible():

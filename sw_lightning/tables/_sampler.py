@@ -1,0 +1,139 @@
+"""From generated features to whole rows of a table, with its other columns and its missing values."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from sw_lightning._common.names import Names
+from sw_lightning.files import Rows, is_missing, is_truth, texts_of
+from sw_lightning.tables._classes import ABSENT, coded, coding_of, decoded
+from sw_lightning.tables._kinds import PASSING_KINDS, WHOLE_KINDS
+from sw_lightning.tables._trees import draw_classes, fit_forests
+
+_JUDGED_ROWS = 1000
+
+
+def fit_sampler(
+    rows: Rows, kinds: Mapping[int, str], training: Tensor, filled: Tensor
+) -> tuple[dict[str, Any], Tensor]:
+    """What ``Schema.category_sampler`` holds, and the classes (n, c) of all rows, as ``drawn_classes`` gives them.
+
+    Args:
+        rows: The table.
+        kinds: Those of its columns that are no features, by their indices.
+        training: Shape (n,). Which rows to learn from.
+        filled: Those rows' features, with no missing values.
+    """
+    table, roles = rows.table, rows.roles
+    assert table is not None and roles is not None
+    absent = rows.points.isnan().numpy()
+    names = rows.columns or [table.columns[index] or f"x{at + 1}" for at, index in enumerate(roles.features)]
+    columns: dict[int, dict[str, Any]] = {}
+    for at, (index, name) in enumerate(zip(roles.features, names, strict=True)):
+        first = table.iloc[:_JUDGED_ROWS, index]
+        columns[index] = {"name": name, "feature": at, "is_truth": _is_truth(first), **_typed(first)}
+    classes: list[np.ndarray] = []
+    ordered: list[bool] = []
+    for index, kind in kinds.items():
+        if kind not in PASSING_KINDS:
+            name = Names(table.columns).title(index)
+            cells = texts_of(column := table.iloc[:, index])
+            coding = coding_of(name, kind, cells)
+            columns[index] = {"name": name, "coding": coding, "drawn": len(classes), **_typed(column)}
+            classes.append(coded(cells, coding))
+            ordered.append(kind != "category")
+    for index, is_absent in zip(roles.features, absent.T, strict=True):
+        if is_absent.any():
+            columns[index]["drawn"] = len(classes)
+            classes.append(np.where(is_absent, ABSENT, 0))
+            ordered.append(False)
+    # The features stay in the order that --columns gave them.
+    order = sorted(columns) if roles.features == sorted(roles.features) else list(columns)
+    forests = fit_forests(filled.numpy(), [one[training.numpy()] for one in classes], ordered) if classes else []
+    sampler = {"columns": [columns[index] for index in order], "forests": forests}
+    return sampler, torch.from_numpy(np.array(classes, np.int64).reshape(len(classes), len(absent)).T)
+
+
+def _is_truth(column: pd.Series) -> bool:
+    if column.dtype.kind in "iuf":
+        return False
+    values = [cell for cell in texts_of(column) if not is_missing(cell)]
+    return bool(values) and all(map(is_truth, values))
+
+
+def _typed(column: pd.Series) -> dict[str, Any]:
+    """A pandas type as plain values, which a checkpoint can hold. A text file's columns have none."""
+    if "separator" in column.attrs:
+        return {"dtype": None}
+    if str(column.name).rpartition("[")[0] in column.attrs.get("lists", []):
+        return {"dtype": "list"}
+    categories = column.dtype.categories.tolist() if column.dtype == "category" else []
+    if categories and all(type(category) in (str, int, float, bool) for category in categories):
+        return {"dtype": "category", "categories": categories, "ordered": bool(column.dtype.ordered)}
+    return {"dtype": str(column.dtype)}
+
+
+def drawn_classes(sampler: Mapping[str, Any], features: Tensor, rng: np.random.Generator) -> np.ndarray:
+    """For ``features`` (n, d), the class of each other column and of each feature that has gaps, shape (n, c)."""
+    drawn = draw_classes(sampler["forests"], features.numpy(), rng)
+    return np.array(drawn, np.int64).reshape(len(drawn), len(features)).T
+
+
+def whole_rows(
+    sampler: Mapping[str, Any], kinds: Sequence[str], steps: Tensor, features: Tensor, rng: np.random.Generator
+) -> Any:
+    """A DataFrame whose types do not depend on the rows. ``steps`` (d,) is the last row of the schema's limits."""
+
+    classes, columns = drawn_classes(sampler, features, rng), []
+    for column in sampler["columns"]:
+        if "coding" in column:
+            values = decoded(classes[:, column["drawn"]], column["coding"], column["dtype"], rng)
+        else:
+            values, step = pd.Series(features[:, column["feature"]].numpy()), float(steps[column["feature"]])
+            if kinds[column["feature"]] in WHOLE_KINDS:
+                values = values.astype(
+                    "boolean" if column["is_truth"] and kinds[column["feature"]] == "boolean" else "Int64"
+                )
+            elif step:
+                values = values.astype(float).round(round(np.log10(step)))
+            values = values.mask(classes[:, column["drawn"]] == ABSENT) if "drawn" in column else values
+        columns.append(values.rename(column["name"]))
+    return pd.concat(columns, axis=1)
+
+
+def as_fitted(frame: Any, sampler: Mapping[str, Any]) -> Any:
+    """With the types of the DataFrame that was fitted to, or else with those that pandas would read from a file."""
+
+    for place, column in enumerate(sampler["columns"]):
+        values, dtype = frame.iloc[:, place], column["dtype"]
+        if dtype == "category":
+            known = column.get("categories") or column.get("coding", {}).get("classes") or values.dropna().unique()
+            values = values.astype(object).map({str(one).strip(): one for one in known} | {one: one for one in known})
+            values = values.astype(pd.CategoricalDtype(known, column.get("ordered", False)))
+        elif dtype in (None, "object", "list") or (values.dtype.kind == "f" and not dtype.lower().startswith("float")):
+            if isinstance(values.dtype, pd.api.extensions.ExtensionDtype):
+                plain = float if values.hasnans and values.dtype.kind in "iuf" else object
+                values = pd.Series(values.to_numpy(plain, na_value=np.nan)).infer_objects()
+        else:
+            values = values.astype(dtype)
+        frame.isetitem(place, values)
+    frame = with_lists(frame, sampler)
+    return (
+        frame.set_axis(range(frame.shape[1]), axis=1) if list(frame) == list(map(str, range(frame.shape[1]))) else frame
+    )
+
+
+def with_lists(frame: Any, sampler: Mapping[str, Any]) -> Any:
+    """With the parts of each column of lists put together again."""
+    parts: dict[str, list[str]] = {}
+    for column in (one for one in sampler["columns"] if one["dtype"] == "list"):
+        parts.setdefault(column["name"].rpartition("[")[0], []).append(column["name"])
+    for name, own in parts.items():
+        lists = frame[own].astype(object).where(frame[own].notna(), None).to_numpy().tolist()
+        frame.insert(frame.columns.get_loc(own[0]), name, lists)
+        frame = frame.drop(columns=own)
+    return frame
