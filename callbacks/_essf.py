@@ -13,9 +13,9 @@ from sw_lightning._common.checks import check_count, check_order, check_positive
 from sw_lightning._common.figures import spectrum_figure
 from sw_lightning.callbacks import _readouts as readouts
 from sw_lightning.callbacks._base import EitherCallback, can_trace, log_figure, log_scalars
-from sw_lightning.callbacks._lane import Policy, is_sgd
+from sw_lightning.callbacks._optimizer_state import Policy, is_sgd
 from sw_lightning.callbacks._probe import Probe
-from sw_lightning.callbacks._strategies import OwnRate, StrangersRate, Strategy, TermScale
+from sw_lightning.callbacks._strategies import ForeignModuleRate, OwnRate, Strategy, TermScale
 from sw_lightning.callbacks._terms import Convention, Term
 from sw_lightning.callbacks._verdict import names
 from sw_lightning.callbacks._watch import Estimate, Estimates, Samples, Watch, agreed_terms, held_losses
@@ -98,12 +98,12 @@ class ESSFCallback(EitherCallback):
         if lr is not None and choose("lr", lr, ("auto",)) and self.mode == "loss":
             raise ValueError("lr='auto' sets the rate, and mode='loss' leaves it alone; give one of them")
         unlimited = effective_dim is not None or not limit
-        self._policy = Policy(automatic=lr is not None, insists=unlimited or mode is not None, limited=not unlimited)
+        self._policy = Policy(automatic=lr is not None, force=unlimited or mode is not None, limited=not unlimited)
         described = (ambient_dim, p, root, estimator, samples, optimizer)
         self._estimates = Estimates(
             effective_dim, ambient_dim, p, root, make_estimator(estimator or "participation"), smoothing, max_samples
         )
-        uses_batch = self._policy.insists or any(value is not None for value in described)
+        uses_batch = self._policy.force or any(value is not None for value in described)
         self._watch = Watch(self._estimates, samples, interval, uses_batch)
         self._chosen_loss, self._chosen_optimizer = loss, optimizer
         self._probe: Probe | None = None
@@ -197,7 +197,7 @@ class ESSFCallback(EitherCallback):
             return TermScale(self._watch, trainer, held)
         if isinstance(module, SWModule):
             return OwnRate(self._watch, trainer, held)
-        return StrangersRate(self._watch, trainer, self._policy, self._chosen_optimizer, self._saved["lanes"])
+        return ForeignModuleRate(self._watch, trainer, self._policy, self._chosen_optimizer, self._saved["lanes"])
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         self._close_probe()

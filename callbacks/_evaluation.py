@@ -20,7 +20,6 @@ from sw_lightning._common.random import derived_seed
 from sw_lightning.callbacks._base import EitherCallback, can_trace, log_scalars
 from sw_lightning.callbacks._probe import Probe
 from sw_lightning.callbacks._terms import Convention
-from sw_lightning.files import read_points
 from sw_lightning.loss import LossRecord, is_law, sample_law
 from sw_lightning.modules import SWGenerator, SWModule
 
@@ -111,7 +110,11 @@ _WANTED_ROWS, _MOST_BATCHES, _MOST_PAIRS = 1000, 4, 8
 
 
 def rows_of(given: Any) -> Any:
-    return read_points(given, flatten=False) if isinstance(given, str | os.PathLike) else given
+    if not isinstance(given, str | os.PathLike):
+        return given
+    from sw_lightning.files import read_points  # it loads pandas, which most users of a callback do not need
+
+    return read_points(given, flatten=False)
 
 
 class EvaluatingCallback(EitherCallback):

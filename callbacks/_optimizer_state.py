@@ -65,7 +65,7 @@ class Findings:
             self.loss, self.degree, self.spread = later.loss, later.degree, later.spread
 
 
-class Examiner:
+class CurvatureProbe:
     """Reads backward passes for one optimiser. All ranks reach the same findings.
 
     If it is ``daring``, it discounts the curvature that a batch norm makes harmless.
@@ -174,16 +174,16 @@ class Policy:
 
     Attributes:
         automatic: Set the rate from the curvature.
-        insists: Scale the rate even if the loss has other terms.
+        force: Scale the rate even if the loss has other terms.
         limited: Raise it no further than the curvature allows.
     """
 
     automatic: bool
-    insists: bool
+    force: bool
     limited: bool
 
 
-class Lane:
+class OptimizerState:
     """``factor`` is called before each update, and gives ESSF's factor for the kinds of term that were found."""
 
     def __init__(
@@ -191,14 +191,14 @@ class Lane:
         optimizer: Optimizer,
         module: nn.Module,
         policy: Policy,
-        factor: Callable[["Lane"], float | None],
+        factor: Callable[["OptimizerState"], float | None],
         total_steps: float,
         scheduler: object,
     ) -> None:
-        self.optimizer, self.is_sgd, self.examiner = (
+        self.optimizer, self.is_sgd, self.probe = (
             innermost(optimizer),
             is_sgd(optimizer),
-            Examiner(optimizer, policy.automatic),
+            CurvatureProbe(optimizer, policy.automatic),
         )
         self._module, self._policy, self._factor = module, policy, factor
         self._total_steps, self._is_scheduled = total_steps, scheduler is not None
@@ -275,7 +275,7 @@ class Lane:
     def _allowed(self, factor: float) -> float:
         found, policy = self.found, self._policy
         if found.has_others:
-            return factor if policy.insists else 1.0
+            return factor if policy.force else 1.0
         if not (policy.limited and found.kinds):
             return factor
         # Against the highest rate so far, so that a scheduler's decay is not undone.
@@ -303,7 +303,7 @@ class Lane:
         return self._policy.limited and self.found.curvature is not None and self.controller.multiplier > 1
 
     def _weights(self) -> dict[str, Tensor]:
-        weights = {str(place): weight.detach() for place, weight in enumerate(self.examiner.parameters())}
+        weights = {str(place): weight.detach() for place, weight in enumerate(self.probe.parameters())}
         return weights | {name: buffer for name, buffer in self._module.named_buffers() if buffer.is_floating_point()}
 
     def _show_guard(self, loss: Tensor) -> None:
@@ -331,7 +331,7 @@ class Lane:
         return {
             "found": asdict(self.found),
             "own": [self.updates, self.gave_up, self._top_rate, self._first_curvature],
-            "eigenvectors": {name: list(vector) for name, vector in self.examiner.vectors.items()},
+            "eigenvectors": {name: list(vector) for name, vector in self.probe.vectors.items()},
             "own_rate": self._own_rate,
             "guard": vars(self._guard.state) | {"window": list(self._guard.state.window)},
         }
@@ -339,8 +339,8 @@ class Lane:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.found = Findings(**state["found"])
         self.updates, self.gave_up, self._top_rate, self._first_curvature = state["own"]
-        device = self.examiner.parameters()[0].device
-        self.examiner.vectors = {
+        device = self.probe.parameters()[0].device
+        self.probe.vectors = {
             name: [part.to(device) for part in own] for name, own in state.get("eigenvectors", {}).items()
         }
         # A plateau's scheduler lowers the optimiser's rate, and leaves no note of what it was.

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from sw_lightning.callbacks import _verdict as verdict
-from sw_lightning.callbacks._lane import Findings, Lane, Policy, is_sgd
+from sw_lightning.callbacks._optimizer_state import Findings, OptimizerState, Policy, is_sgd
 from sw_lightning.callbacks._probe import Probe
 from sw_lightning.callbacks._terms import Term, reached_leaves, reported_term
 from sw_lightning.callbacks._watch import Watch, agreed_terms
@@ -156,8 +156,8 @@ class TermScale(Strategy):
             rank_zero_warn("ESSFCallback(mode='loss') found no SW term; pass yours through the callback's scale().")
 
 
-class StrangersRate(Strategy):
-    """Each optimiser gets a ``Lane``, which knows the terms that reach its parameters."""
+class ForeignModuleRate(Strategy):
+    """Each optimiser gets a ``OptimizerState``, which knows the terms that reach its parameters."""
 
     def __init__(
         self,
@@ -172,34 +172,38 @@ class StrangersRate(Strategy):
         steps /= len(optimizers) if steps == trainer.max_steps else 1  # that limit counts every optimiser's updates
         schedulers = {config.scheduler.optimizer: config.scheduler for config in trainer.lr_scheduler_configs}
         self._policy, self._chosen, self._has_spoken, self.applied = policy, chosen, False, 1.0
-        self._lanes = [
-            Lane(one, self.module, policy, self._factor_of, steps if steps > 0 else math.inf, schedulers.get(one))
+        self._optimizer_states = [
+            OptimizerState(
+                one, self.module, policy, self._factor_of, steps if steps > 0 else math.inf, schedulers.get(one)
+            )
             for one in (optimizers if chosen is None else [optimizers[chosen]])
         ]
-        for lane, state in zip(self._lanes, (state for state in saved if "found" in state), strict=False):
-            lane.load_state_dict(state)
+        for state, stored in zip(
+            self._optimizer_states, (stored for stored in saved if "found" in stored), strict=False
+        ):
+            state.load_state_dict(stored)
         watch.looks_rarely = not (watch.uses_batch or policy.automatic)
 
     @property
     def needs_curvature(self) -> bool:  # type: ignore[override]
-        return any(lane.needs_curvature(False) for lane in self._lanes)
+        return any(state.needs_curvature(False) for state in self._optimizer_states)
 
     def start_batch(self, begins_look: bool) -> None:
-        for lane in self._lanes:
-            lane.controller.settle()
-            lane.loss, lane.updates_at_look = None, lane.updates if begins_look else lane.updates_at_look
+        for state in self._optimizer_states:
+            state.controller.restore_lr()
+            state.loss, state.updates_at_look = None, state.updates if begins_look else state.updates_at_look
 
     def on_terms(self, loss: Tensor, terms: list[Term]) -> None:
         reach = [(term, reached_leaves(term.outlets)) for term in terms]
         others = reached_leaves([loss], [outlet for term in terms for outlet in term.outlets])
-        for lane in self._lanes:
-            if self.module.automatic_optimization or not lane.examiner.has_gradients():
-                lane.pending = Findings()
+        for state in self._optimizer_states:
+            if self.module.automatic_optimization or not state.probe.has_gradients():
+                state.pending = Findings()
 
-            def wanted(has_others: bool, lane: Lane = lane) -> bool:
-                return lane.needs_curvature(has_others) and (self._policy.automatic or self.watch.factor() > 1)
+            def wanted(has_others: bool, state: OptimizerState = state) -> bool:
+                return state.needs_curvature(has_others) and (self._policy.automatic or self.watch.factor() > 1)
 
-            lane.pending.add(lane.examiner.examine(self._as_written(loss), reach, others, wanted))
+            state.pending.add(state.probe.examine(self._as_written(loss), reach, others, wanted))
 
     def _as_written(self, loss: Tensor) -> Tensor:
         """Without the gradient scaler's factor, or the division for accumulated batches."""
@@ -207,47 +211,47 @@ class StrangersRate(Strategy):
         factor = self.trainer.accumulate_grad_batches / (1.0 if scaler is None else scaler.get_scale())
         return loss if factor == 1 else loss * factor
 
-    def _factor_of(self, lane: Lane) -> float | None:
+    def _factor_of(self, state: OptimizerState) -> float | None:
         """Called before each update. With manual optimisation, a batch must be seen whole before the rate is raised."""
         watch, manual = self.watch, not self.module.automatic_optimization
-        if lane.found.kinds or (watch.has_terms and self._chosen is not None and self._policy.insists):
-            return None if manual and not (self._has_spoken or self._policy.insists) else watch.factor(lane.found.kinds)
-        if watch.has_terms or not watch.uses_batch or (manual and len(self._lanes) > 1):
+        if state.found.kinds or (watch.has_terms and self._chosen is not None and self._policy.force):
+            return None if manual and not (self._has_spoken or self._policy.force) else watch.factor(state.found.kinds)
+        if watch.has_terms or not watch.uses_batch or (manual and len(self._optimizer_states) > 1):
             return None
-        lane.found.has_others = False  # with no term in sight, the arguments are all that is known
+        state.found.has_others = False  # with no term in sight, the arguments are all that is known
         watch.fall_back()
         return watch.factor()
 
     def before_backward(self, loss: Tensor) -> None:
-        for lane in self._lanes:
-            if lane.needs_curvature(False):
-                lane.loss = self._as_written(loss.detach().sum())
+        for state in self._optimizer_states:
+            if state.needs_curvature(False):
+                state.loss = self._as_written(loss.detach().sum())
 
     def before_step(self, optimizer: Optimizer) -> None:
-        for lane in self._lanes:
-            if not lane.is_sgd and lane.optimizer is innermost(optimizer):
-                lane.commit()
-                self._factor_of(lane)  # for the report alone
-                lane.updates += 1
+        for state in self._optimizer_states:
+            if not state.is_sgd and state.optimizer is innermost(optimizer):
+                state.commit()
+                self._factor_of(state)  # for the report alone
+                state.updates += 1
 
     def end_batch(self, last: bool) -> None:
-        for lane in self._lanes:
-            lane.review(last)
+        for state in self._optimizer_states:
+            state.review(last)
         self.applied = self._leading().applied_factor
 
-    def _leading(self) -> Lane:
-        return max(self._lanes, key=lambda lane: (lane.applied_factor != 1, bool(lane.found.kinds)))
+    def _leading(self) -> OptimizerState:
+        return max(self._optimizer_states, key=lambda state: (state.applied_factor != 1, bool(state.found.kinds)))
 
     def has_seen_enough(self) -> bool:
-        return all(lane.updates > lane.updates_at_look for lane in self._lanes)
+        return all(state.updates > state.updates_at_look for state in self._optimizer_states)
 
     def early_looks(self) -> Sequence[int]:
-        measures = any(lane.found.curvature is not None for lane in self._lanes)
+        measures = any(state.found.curvature is not None for state in self._optimizer_states)
         return (_EARLY_LOOKS if self._policy.automatic else _EARLY_LOOKS[:1]) if measures else ()
 
     def announce(self, has_found: bool, problem: str | None) -> None:
-        watch, lane, self._has_spoken = self.watch, self._leading(), True
-        if watch.uses_batch and not watch.has_terms and len(self._lanes) > 1:
+        watch, state, self._has_spoken = self.watch, self._leading(), True
+        if watch.uses_batch and not watch.has_terms and len(self._optimizer_states) > 1:
             raise ValueError(
                 f"the model has several optimisers, {verdict.names(self.trainer.optimizers)}, and no SW term was "
                 "found; give the index of the one that follows the SW loss, as in ESSFCallback(optimizer=0)"
@@ -255,16 +259,16 @@ class StrangersRate(Strategy):
         if not has_found:
             verdict.say_nothing_found(watch.suggestion(self.module.device), problem)
             return
-        if not lane.is_sgd and watch.uses_batch:
-            rank_zero_warn(f"ESSFCallback leaves the rate of {type(lane.optimizer).__name__} alone: it is not SGD.")
-        verdict.say_found(watch, verdict.action_on(lane, self._policy, watch.factor(lane.found.kinds)))
+        if not state.is_sgd and watch.uses_batch:
+            rank_zero_warn(f"ESSFCallback leaves the rate of {type(state.optimizer).__name__} alone: it is not SGD.")
+        verdict.say_found(watch, verdict.action_on(state, self._policy, watch.factor(state.found.kinds)))
 
     def applied_lr(self) -> float | None:
         return self._leading().controller.state.applied_lr
 
     def states(self) -> list[dict[str, Any]]:
-        return [lane.state_dict() for lane in self._lanes]
+        return [state.state_dict() for state in self._optimizer_states]
 
     def close(self) -> None:
-        for lane in self._lanes:
-            lane.controller.detach()
+        for state in self._optimizer_states:
+            state.controller.detach()

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from lightning.pytorch.utilities import rank_zero_info
 from torch.optim import Optimizer
 
-from sw_lightning.callbacks._lane import Lane, Policy
+from sw_lightning.callbacks._optimizer_state import OptimizerState, Policy
 from sw_lightning.callbacks._watch import Estimate, Watch
 
 
@@ -29,17 +29,16 @@ def left_alone(cause: str, factor: float) -> str:
     return f'{cause}, so nothing is changed. mode="loss" would multiply the SW term alone by {factor:.3g}.'
 
 
-def action_on(lane: Lane, policy: Policy, factor: float) -> str:
-    applied, problem = lane.controller.multiplier, lane.found.problem or "it is zero or not finite"
-    if not lane.is_sgd:
-        return left_alone(f"{type(lane.optimizer).__name__} is not SGD, and chooses its own step lengths", factor)
-    if policy.automatic and lane.controller.rule is not None:
-        return (
-            f"The rate is set from the measured curvature, to {lane.controller.state.effective_lr:.3g} after a warm-up."
-        )
-    if lane.found.has_others and not (policy.insists or policy.automatic):
+def action_on(state: OptimizerState, policy: Policy, factor: float) -> str:
+    applied, problem = state.controller.multiplier, state.found.problem or "it is zero or not finite"
+    if not state.is_sgd:
+        return left_alone(f"{type(state.optimizer).__name__} is not SGD, and chooses its own step lengths", factor)
+    if policy.automatic and state.controller.rule is not None:
+        rate = state.controller.state.effective_lr
+        return f"The rate is set from the measured curvature, to {rate:.3g} after a warm-up."
+    if state.found.has_others and not (policy.force or policy.automatic):
         return left_alone("The loss has other terms", factor)
-    if lane.found.curvature is None and (policy.automatic or (policy.limited and applied < factor)):
+    if state.found.curvature is None and (policy.automatic or (policy.limited and applied < factor)):
         return f"The curvature could not be measured ({problem}), so the rate is left as it is."
     if applied < factor:
         return (

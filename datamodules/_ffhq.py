@@ -5,6 +5,7 @@ import shutil
 import urllib.request
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,8 +17,8 @@ from sw_lightning._common.checks import choose
 from sw_lightning._common.numerics import orthonormalise, unit
 from sw_lightning._common.paths import FileName, cache_folder, naming, replacing
 from sw_lightning._common.random import derived_generator
-from sw_lightning.datamodules._pairs import CloudsDataModule, Split
-from sw_lightning.files import ColumnChoice, Points, read_arrays, read_points, tidy_labels
+from sw_lightning.datamodules._clouds import CloudsDataModule, Split
+from sw_lightning.files import read_arrays, read_points, tidy_labels
 
 _ROWS, _DIM, _FACTORS = 14_000, 512, 48
 
@@ -95,10 +96,8 @@ class FFHQLatentsDataModule(CloudsDataModule):
         task: "m2f", "f2m", "a2c" or "c2a" for ``(source, target)`` batches, or "generate" for ``(target,)``.
         download: Fetch the missing files.
         mirror: A URL under which the three files lie, in place of their authors' Google Drive.
-        source: The user's own array or file, in place of the folder. See ``CloudsDataModule``, for the rest too.
-        target: Likewise.
-        keep: For the folder, "gender" or "age". Either may also be the ``label`` of ``choice``.
         demo: Which synthetic latents: nearly "gaussian" ones, or ones in "clusters" that no linear map can match.
+        settings: As for ``CloudsDataModule``.
     """
 
     def __init__(
@@ -106,42 +105,21 @@ class FFHQLatentsDataModule(CloudsDataModule):
         data_dir: FileName | None = None,
         task: str = "m2f",
         *,
-        batch_size: int = 256,
         download: bool = False,
         mirror: str | None = None,
-        source: Points | None = None,
-        target: Points | None = None,
-        held_out: float = 1 / 7,
-        steps_per_epoch: int | None = None,
-        seed: int = 0,
-        validation: float | None = None,
-        choice: ColumnChoice | None = None,
-        keep: Sequence[str] | None = None,
         demo: str = "gaussian",
+        **settings: Any,
     ) -> None:
-        super().__init__(
-            source,
-            target,
-            batch_size=batch_size,
-            held_out=held_out,
-            steps_per_epoch=steps_per_epoch,
-            seed=seed,
-            validation=validation,
-            choice=choice,
-            keep=keep,
-        )
+        super().__init__(None, None, **settings)
         self.task = choose("task", task, _TASKS)
         self._demo = choose("demo", demo, ("gaussian", "clusters"))
-        self._download, self._mirror = download, mirror
-        self._own = source is not None or target is not None
+        self._download = download
+        self._mirror = mirror
         self._folder = cache_folder() / "ffhq" if data_dir is None else Path(data_dir).expanduser()
-        self.is_demo = not (self._own or download or data_dir is not None or (self._folder / "latents.npy").exists())
-        if not self._own:
-            self.name = f"{DEMO_NAME if self.is_demo else self._folder}, {self.task}"
-        elif data_dir is not None or download:
-            raise ValueError("give either a data folder (or download), or your own source and target, not both")
-        elif target is None or (source is None and self.task != "generate"):
-            raise ValueError(f"the {'target' if target is None else 'source'} is missing; give both source and target")
+        self._labels: dict[str, np.ndarray] = {}
+        self._chosen: dict[str, np.ndarray] = {}
+        self.is_demo = not (download or data_dir is not None or (self._folder / "latents.npy").exists())
+        self.name = f"{DEMO_NAME if self.is_demo else self._folder}, {self.task}"
 
     def prepare_data(self) -> None:
         for name, drive_id in _DRIVE_IDS.items():
@@ -149,45 +127,42 @@ class FFHQLatentsDataModule(CloudsDataModule):
                 url = f"{self._mirror.rstrip('/')}/{name}" if self._mirror else _DRIVE + drive_id
                 download_array(url, self._folder / name)
 
+    def annotations(self, side: str, names: Sequence[str]) -> dict[str, list[str]]:
+        """These latents have "gender" and "age"."""
+        chosen = self._chosen[side]
+        known = [name for name in names if name.lower() in _KINDS]
+        return {name: _as_text(self._labels_of(name.lower(), len(chosen))[chosen]) for name in known}
+
     def _load(self) -> tuple[Split | None, Split]:
-        if self._own:
-            return super()._load()
-        labels: dict[str, np.ndarray] = {}
         if self.is_demo:
             rank_zero_info(f"No data was given or downloaded: using {DEMO_NAME}.")
-            latents, labels = demo_latents(clustered=self._demo == "clusters")
+            latents, self._labels = demo_latents(clustered=self._demo == "clusters")
         elif not self._folder.is_dir():
             raise FileNotFoundError(f"the data folder {self._folder} does not exist; check the path, or download to it")
         else:
             latents = read_points(self._folder / "latents.npy")
         source, target = _TASKS[self.task]
-        if unknown := [name for name in self.keep if name.lower() not in _KINDS]:
-            raise ValueError(f"--keep names {', '.join(unknown)}, but these latents have only gender and age")
-        for kind in {name.lower() for name in (*self.keep, *self._label)} & {*_KINDS} - {*labels}:
-            labels[kind] = self._read_labels(kind, len(latents))
-        return self._subset(latents, labels, source, "source") if source else None, self._subset(
-            latents, labels, target, "target"
-        )
+        return self._subset(latents, source, "source") if source else None, self._subset(latents, target, "target")
 
-    def _subset(self, latents: Tensor, labels: dict[str, np.ndarray], subset: str | None, side: str) -> Split:
-        chosen = torch.ones(len(latents), dtype=torch.bool)
+    def _subset(self, latents: Tensor, subset: str | None, side: str) -> Split:
+        chosen = np.ones(len(latents), bool)
         if subset is not None:
             kind, belongs = _SUBSETS[subset]
-            chosen = torch.from_numpy(
-                belongs(labels[kind] if kind in labels else self._read_labels(kind, len(latents)))
-            )
-        held = torch.arange(len(latents)) >= len(latents) - round(self.held_out * len(latents))
-        split = Split(latents[chosen & ~held], latents[chosen & held])
-        cells = {name: _as_text(labels[name.lower()]) for name in (*self.keep, *self._label) if name.lower() in labels}
-        self._note(side, cells, chosen & ~held, chosen & held)
-        if min(map(len, split)) < 2:
+            chosen = belongs(self._labels_of(kind, len(latents)))
+        self._chosen[side] = chosen
+        is_held_out = torch.arange(len(latents)) >= len(latents) - round(self.held_out * len(latents))
+        self.held_out_rows[side] = (is_held_out & torch.from_numpy(chosen)).nonzero()[:, 0]
+        split = Split.by_mask(latents[chosen], is_held_out[chosen])
+        if min(len(split.train), len(split.held_out)) < 2:
             raise ValueError(
                 f"{self._folder} has {len(split.train)} training and {len(split.held_out)} held-out rows of "
                 f"{subset or 'any kind'}, and 2 of each are needed; check the labels, or shuffle sorted rows"
             )
         return split
 
-    def _read_labels(self, kind: str, count: int) -> np.ndarray:
+    def _labels_of(self, kind: str, count: int) -> np.ndarray:
+        if kind in self._labels:
+            return self._labels[kind]
         path = self._folder / f"{kind}.npy"
         with naming(path):
             labels = tidy_labels(read_arrays(path)["data"], count)

@@ -12,8 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from sw_lightning._common.checks import check_count
 from sw_lightning._common.paths import FileName
-from sw_lightning.encoders import read_pictures
-from sw_lightning.files import ColumnChoice, Rows, picture_files, read_rows
+from sw_lightning.files import ColumnChoice, Rows, picture_files, read_pictures, read_rows
 from sw_lightning.labelled import Labelled
 
 

@@ -1,7 +1,7 @@
 """One chain for each batch, which brings it to a common centre."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
@@ -9,22 +9,18 @@ import torch
 from torch import Tensor, nn
 
 from sw_lightning._common.gaussians import column_units
-from sw_lightning._common.numerics import full_precision
+from sw_lightning._common.numerics import clipped, full_precision
 from sw_lightning._common.random import derived_generator, sample_rows, seeded
-from sw_lightning._gaps import Profile, filled, profile_of
-from sw_lightning.files import Schema, limited
-from sw_lightning.stages._batch import Batch
-from sw_lightning.stages._chain import Chain, take_saved_shapes
-from sw_lightning.stages._kept import KeptStage
-from sw_lightning.stages._linear import GaussianStage
-from sw_lightning.stages._sliced import SlicedStage
+from sw_lightning.formats import CHECKPOINT_KEY, FORMAT
+from sw_lightning.stages import Batch, Chain, CovariateStage, GaussianStage, SlicedStage, take_saved_shapes
+from sw_lightning.tables import Encoded, Imputer, Schema, filled, fit_imputer
 
 _CENTRE_ROWS, _BATCH_ROWS, _ROWS_AT_ONCE = 5000, 5000, 16_384
 _LEAST_SLICED_ROWS, _LEAST_SLICED_OVERLAP, _MOST_STEPS, _REFERENCE_SHARE = 200, 0.5, 27, 0.9
 
 
 class HarmonizingMap(nn.Module):
-    """What a ``Harmonizer`` fits. Each batch has a ``KeptStage`` with free shares and, if they help, sliced steps.
+    """What a ``Harmonizer`` fits. Each batch has a ``CovariateStage`` with free shares and, if they help, sliced steps.
 
     Batches join a growing centre one by one, the nearest first, and are then fitted again to all the others. With no
     reference, one last linear map gives the whole the mean and the spread that the batches had on average.
@@ -46,21 +42,21 @@ class HarmonizingMap(nn.Module):
     def __init__(self, schema: Schema, seed: int = 0) -> None:
         super().__init__()
         self.schema, self.dim, self.seed = schema, schema.dim, seed
-        self.chains, self.common = nn.ModuleList(self._chain() for _ in schema.batches), Chain([GaussianStage()])
+        self.chains, self.common = nn.ModuleList(self._chain() for _ in schema.batches), Chain([GaussianStage])
         for name in ("centre", "centre_weights", "centre_context", "anchor"):
             self.register_buffer(name, torch.empty(0))
         self.register_load_state_dict_pre_hook(take_saved_shapes)
 
     def _chain(self) -> Chain:
-        return Chain([KeptStage(self.schema.levels, free=True), SlicedStage(_MOST_STEPS)])
+        return Chain([partial(CovariateStage, self.schema.levels, free=True)])
 
-    def without_gaps(self, rows: Tensor, batches: Tensor, training: Tensor) -> Tensor:
+    def without_missing(self, rows: Tensor, batches: Tensor, training: Tensor) -> Tensor:
         """``rows`` (n, d) with their gaps drawn, as ``fit`` needs them. Only ``training`` (n,) is learnt from."""
-        pooled, rows, profiles = profile_of(rows[training]), rows.clone(), list[Profile]()
+        pooled, rows, imputers = fit_imputer(rows[training]), rows.clone(), list[Imputer]()
         for own in (batches == number for number in range(len(self.chains))):
-            profiles.append(profile_of(rows[own & training], pooled))
-            rows[own] = filled(rows[own], profiles[-1], derived_generator("gaps", len(profiles)))
-        self.schema = replace(self.schema, profiles=[*profiles, pooled])
+            imputers.append(fit_imputer(rows[own & training], pooled))
+            rows[own] = filled(rows[own], imputers[-1], derived_generator("gaps", len(imputers)))
+        self.schema = replace(self.schema, imputers=[*imputers, pooled])
         return rows
 
     @torch.no_grad()
@@ -89,8 +85,10 @@ class HarmonizingMap(nn.Module):
         means = torch.stack([cloud.mean(0) / units for cloud in clouds])
         order = [number for number in (means - means[first]).norm(dim=1).argsort().tolist() if number != first]
         self.anchor, moved = torch.tensor(first), {first: clouds[first]}
+        # With two batches the centre is known at once.
+        rounds = [True] if len(order) == 1 else [False, True]
         with seeded(self.seed, "harmonize"):
-            for is_last in (False, True)[len(order) == 1 :]:
+            for is_last in rounds:
                 for number in order:
                     self._set_centre(
                         {other: own for other, own in moved.items() if other != number}, contexts, reference
@@ -108,13 +106,13 @@ class HarmonizingMap(nn.Module):
     def add(self, name: str, rows: Tensor, context: Tensor) -> None:
         """Fit a new batch to the stored centre. The others keep their maps."""
         index = sample_rows(torch.arange(len(rows)), _BATCH_ROWS, derived_generator("batch"))
-        known, pooled = self.schema.profiles[:-1], self.schema.profiles[-1:]
-        profile = profile_of(rows, *pooled)
+        known, pooled = self.schema.imputers[:-1], self.schema.imputers[-1:]
+        imputer = fit_imputer(rows, *pooled)
         with seeded(self.seed, "harmonize", name):
-            whole = filled(rows[index], profile, derived_generator("gaps", name))
+            whole = filled(rows[index], imputer, derived_generator("gaps", name))
             self.chains.append(self._fitted(whole, context[index], sliced=True))
-        profiles = [*known, profile, *pooled] if pooled else []
-        self.schema = replace(self.schema, batches=[*self.schema.batches, name], profiles=profiles)
+        imputers = [*known, imputer, *pooled] if pooled else []
+        self.schema = replace(self.schema, batches=[*self.schema.batches, name], imputers=imputers)
 
     def _set_centre(self, moved: dict[int, Tensor], contexts: Sequence[Tensor], reference: int | None) -> None:
         total = sum(map(len, moved.values()))
@@ -133,11 +131,16 @@ class HarmonizingMap(nn.Module):
         self.centre_weights = torch.where(is_reference, 1.0, others or 1.0)
 
     def _fitted(self, rows: Tensor, context: Tensor, sliced: bool) -> Chain:
-        chain, whole = self._chain(), Batch(rows, self.centre, None, self.centre_weights, context, self.centre_context)
-        (linear, steps), whole = chain.stages, whole.without_far_values()
-        chain.in_use[0] = linear.fit(whole, None)  # type: ignore[operator]
-        if sliced and chain.in_use[0] and len(rows) >= _LEAST_SLICED_ROWS and linear.overlap >= _LEAST_SLICED_OVERLAP:  # type: ignore[operator]
-            chain.in_use[1] = steps.fit(*linear.advance(whole).split())  # type: ignore[operator]
+        whole = Batch(rows, self.centre, None, self.centre_weights, context, self.centre_context).without_far_values()
+        chain = self._chain()
+        linear = CovariateStage(self.schema.levels, free=True)
+        if not linear.fit(whole, None):
+            return chain
+        chain.append(linear)
+        if sliced and len(rows) >= _LEAST_SLICED_ROWS and linear.overlap >= _LEAST_SLICED_OVERLAP:
+            steps = SlicedStage(_MOST_STEPS)
+            if steps.fit(*linear.advance(whole).split()):
+                chain.append(steps)
         return chain
 
     def forward(self, rows: Tensor, batches: Tensor) -> Tensor:
@@ -150,7 +153,7 @@ class HarmonizingMap(nn.Module):
     def _finished(self, moved: Tensor, rows: Tensor) -> Tensor:
         """A yes or no says who a row is, and is no measurement that a batch shifts. So it is copied."""
         moved, copied = (
-            limited(self.common(moved), self.schema.limits),
+            clipped(self.common(moved), self.schema.limits),
             [kind == "boolean" for kind in self.schema.kinds],
         )
         return torch.where(torch.tensor(copied, device=rows.device), rows, moved) if any(copied) else moved
@@ -164,20 +167,28 @@ class HarmonizingMap(nn.Module):
             for number in batches.unique().tolist():
                 for own in (batches == number).nonzero()[:, 0].split(_ROWS_AT_ONCE):
                     given = None if context is None else context[own].to(device)
-                    moved[own] = self.schema.across_gaps(moved[own], partial(self._of_batch, number, given), number)
+                    moved[own] = self.schema.across_missing(moved[own], partial(self._of_batch, number, given), number)
         return moved.to(rows.device)
 
     def _of_batch(self, number: int, context: Tensor | None, rows: Tensor) -> Tensor:
         return self._finished(self.chains[number](rows, context), rows)
 
+    def move(self, rows: Encoded, batch: Iterable[object] | None = None) -> Tensor:
+        """``moved``, with the batches and the covariates that the rows bring, or with each row's ``batch``."""
+        count = len(rows.points)
+        numbers = self.schema.batch_numbers(self.schema.batch_cells(rows.annotations, batch), count)
+        return self.moved(rows.points, numbers, self.schema.context(rows.annotations, count))
+
     def predict(self, rows: Any, batch: Iterable[object] | None = None) -> Tensor:
         """Harmonise a DataFrame, an AnnData or a file, or an array (n, d) with each row's ``batch``."""
-        points = self.schema.new_rows(rows)
-        return self.moved(
-            points,
-            self.schema.numbered_batches(self.schema.batch_cells(rows, batch), len(points)),
-            self.schema.context(rows),
-        )
+        return self.move(self.schema.encode(rows), batch)
+
+    def as_checkpoint(self) -> dict[str, Any]:
+        return {
+            "hyper_parameters": {"seed": self.seed},
+            "state_dict": self.state_dict(),
+            CHECKPOINT_KEY: {"format": FORMAT, "schema": asdict(self.schema)},
+        }
 
 
 def _about_one_mean(clouds: Sequence[Tensor]) -> Tensor:

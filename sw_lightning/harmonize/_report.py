@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
+from sw_lightning._common.names import shortened
 from sw_lightning._common.random import derived_generator, sample_rows
-from sw_lightning.estimators._measuring import before_and_after
-from sw_lightning.estimators._report import Identity, Report
-from sw_lightning.files import Schema, shortened
-from sw_lightning.metrics import apart, batch_share, kept_share
-from sw_lightning.stages import Chain, HarmonizingMap
+from sw_lightning.harmonize._map import HarmonizingMap
+from sw_lightning.metrics import Quality, apart, batch_share, kept_share
+from sw_lightning.reports import Report, before_and_after
+from sw_lightning.stages import Chain
+from sw_lightning.tables import Schema
 from sw_lightning.transport import GaussianMap
 
 _CONFOUNDED, _TINY, _MOST_ROWS = 0.8, 30, 6000
@@ -35,7 +36,7 @@ def confounded(schema: Schema, batches: Tensor, context: Tensor) -> list[str]:
     return [
         f"The kept column {name} is confounded with the batch, which explains {share:.0%} of it. "
         "Their effects can hardly be told apart, so some of the batch's may stay."
-        for name, share in zip(schema.kept, shares, strict=True)
+        for name, share in zip(schema.covariates, shares, strict=True)
         if share > _CONFOUNDED
     ]
 
@@ -56,14 +57,13 @@ def batch_report(
     unmoved = [
         name
         for number, name in enumerate(schema.batches)
-        if not any(cast(Chain, module.chains[number]).in_use) and number != module.anchor
+        if not cast(Chain, module.chains[number]).stages and number != module.anchor
     ]
-    notes = [
-        *notes,
-        *[f"These batches have under {_TINY} rows to fit to, and are only shifted: {shortened(tiny)}."] * bool(tiny),
-        *[f"These batches share no kept class with the others, and are not matched: {shortened(unmoved)}."]
-        * bool(unmoved),
-    ]
+    notes = list(notes)
+    if tiny:
+        notes.append(f"These batches have under {_TINY} rows to fit to, and are only shifted: {shortened(tiny)}.")
+    if unmoved:
+        notes.append(f"These batches share no kept class with the others, and are not matched: {shortened(unmoved)}.")
     index = torch.cat(
         [sample_rows(part.nonzero()[:, 0], _MOST_ROWS, derived_generator("report")) for part in (~held, held)]
     )
@@ -91,7 +91,7 @@ def batch_report(
         1,
     )
 
-    def identity(moved: Tensor) -> Identity:
+    def identity(moved: Tensor) -> Quality:
         kept, told = [], []
         # What the kept numbers explain is meant to differ between the batches.
         rest = (
@@ -103,10 +103,9 @@ def batch_report(
                 kept.append((kept_share(moved[own], labels[own], moved[fit_to], labels[fit_to]), int(own.sum())))
             if others.any():
                 told.append((apart(rest[own], labels[own], rest[others], labels[others]), int(own.sum())))
-        return Identity(
-            _mean(kept),
-            _mean(told),
-            batch_share(moved[held], batches[held], torch.cat([known, one_hot(labels.nan_to_num().long())], 1)[held]),
+        given = torch.cat([known, one_hot(labels.nan_to_num().long())], 1)
+        return Quality(
+            kept=_mean(kept), apart=_mean(told), explained=batch_share(moved[held], batches[held], given[held])
         )
 
     if classes is None and held.any():
@@ -115,9 +114,8 @@ def batch_report(
         )
     colours = {"batch": (batches.float(), schema.batches)} | ({} if name is None else {name: (labels, label_names)})
     return Report(
-        {},
+        {line: identity(moved) for line, moved in lines.items()} if held.any() else {},
         notes=notes,
-        identities={line: identity(moved) for line, moved in lines.items()} if held.any() else {},
         points=before_and_after(rows, lines["model"], colours),
     )
 

@@ -8,15 +8,12 @@ from sw_lightning.labelled._otdd import ClassMatch, match_classes
 from sw_lightning.labelled._sets import Labelled
 
 __all__ = [
-    "METHODS",
     "ClassDifference",
     "ClassMatch",
-    "DatasetObjective",
     "DistanceMatrix",
     "Labelled",
     "LabelledComparison",
     "OwnDistance",
-    "classify",
     "compare_labelled",
     "dataset_distance",
     "dataset_distance_matrix",

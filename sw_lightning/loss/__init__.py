@@ -17,8 +17,6 @@ __all__ = [
     "SlicedPlan",
     "SlicedWassersteinLoss",
     "UniformSphere",
-    "is_law",
-    "sample_law",
     "sampling_floor",
     "sliced_plan",
     "sliced_wasserstein",

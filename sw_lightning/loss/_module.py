@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from sw_lightning._common import distributed as group
 from sw_lightning._common.checks import as_tensor, check_count, check_order, choose, wants_portable, working_dtype
 from sw_lightning._common.random import Draws, derived_generator, derived_seed
-from sw_lightning.formats import migrated_extra_state
+from sw_lightning.formats import migrate_loss_weights
 from sw_lightning.loss._evaluation import evaluate_any, is_batch, local_clouds
 from sw_lightning.loss._global_batch import Agreement, sharded_clouds
 from sw_lightning.loss._laws import Law, is_law
-from sw_lightning.loss._objectives import PLAIN, GreatCircles, Objective, settled_target
+from sw_lightning.loss._objectives import GreatCircles, Objective, settled_target
 from sw_lightning.loss._record import LossRecord, reported
 from sw_lightning.slicers import Slicer, UniformSlicer, make_slicer
 
@@ -201,10 +201,6 @@ class SlicedWassersteinLoss(nn.Module):
         """A saved or copied model should not carry the last batch."""
         return {**super().__getstate__(), "record": None, "_agreement": Agreement()}
 
-    def __setstate__(self, state: dict[str, object]) -> None:
-        added = {"reduction": "mean", "record": None, "lockstep": False, "_agreement": Agreement(), "_objective": PLAIN}
-        super().__setstate__(added | state)
-
 
 @contextmanager
 def _first_ranks_numbers(device: torch.device) -> Iterator[None]:
@@ -219,10 +215,4 @@ def _complete_state(loss: nn.Module, state: dict[str, object], prefix: str, *_: 
     """Weights from before the loss was added to a model leave the loss as it is, even when loaded strictly."""
     if not any(key.startswith(prefix) for key in state):
         state.update(loss.state_dict(prefix=prefix))
-    for key, current in loss.state_dict(prefix=prefix).items():
-        if isinstance(current, Tensor) and isinstance(saved := state.get(key), dict):
-            state[key] = migrated_extra_state(saved)
-
-
-# Whole models that earlier releases pickled look for this name.
-_SeededStream = SeededStream
+    migrate_loss_weights(state, prefix)

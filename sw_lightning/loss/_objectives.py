@@ -16,8 +16,8 @@ from sw_lightning.loss._laws import (
     UniformSphere,
     cell_means,
     check_law,
+    fit_imputer,
     is_law,
-    profile_of,
     sample_law,
     shift_and_stretch,
     weighted_costs,
@@ -67,7 +67,7 @@ class Objective:
 
     def against(self, law: Law, dim: int, p: float, slicer: Slicer) -> "Objective | None":
         """This objective with ``law`` in closed form, or None if the law must be sampled."""
-        is_known = isinstance(law, UniformSphere) if self.spherical else profile_of(law, dim) is not None
+        is_known = isinstance(law, UniformSphere) if self.spherical else fit_imputer(law, dim) is not None
         return replace(self, law=law) if is_known and p == 2 and self.rho is None and _is_blind(slicer) else None
 
     def check_rows(self, name: str, rows: Tensor, weights: Array | None) -> None:
@@ -136,7 +136,7 @@ def _is_blind(slicer: Slicer) -> bool:
 
 
 def _law_costs(a: Tensor, law: Law, directions: Tensor, matching: Matching) -> Tensor:
-    profile, (shift, stretch) = profile_of(law, directions.shape[-1]), shift_and_stretch(law, directions)
+    profile, (shift, stretch) = fit_imputer(law, directions.shape[-1]), shift_and_stretch(law, directions)
     assert profile is not None
     if matching.a_weights is not None:
         ascending, order = ranked(a - shift)

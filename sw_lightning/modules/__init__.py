@@ -1,9 +1,9 @@
 """LightningModules that train with a sliced distance and choose their own rate."""
 
 from sw_lightning.modules._base import CloudPair, SWModule
+from sw_lightning.modules._best_weights import Stopping
 from sw_lightning.modules._dataset_flow import DatasetFlow
 from sw_lightning.modules._generator import SWGenerator
-from sw_lightning.modules._kept import Stopping
 from sw_lightning.modules._methods import GENERATOR_PRESETS, TRANSLATOR_PRESETS, Adam, Method
 from sw_lightning.modules._particle_flow import ParticleFlow
 from sw_lightning.modules._penalties import Displacement, SemiDual

@@ -221,7 +221,7 @@ class SWModule(StoredModule):
     def _prepare(self, batch: Any) -> None:
         if self._session.controlled is not self.trainer.optimizers[0]:
             self._take_control()
-        self.controller.settle()
+        self.controller.restore_lr()
         self._session.prepared_at = self._progress.batches
         self._session.batch, rule = batch, self.controller.rule
         if isinstance(rule, CurvatureRate) and (rule.state.network_curvature is None or self._curvature_is_due()):

@@ -4,14 +4,14 @@ import math
 from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from sw_lightning._common.random import derived_generator
 from sw_lightning.loss import sliced_wasserstein
-from sw_lightning.modules._frames import Frame
+from sw_lightning.modules._coordinates import Coordinates
 from sw_lightning.stages import Batch, discrepancy_after_spread
 
 _VALIDATION_SLICES = 500
@@ -20,9 +20,9 @@ _VALIDATION_SLICES = 500
 Measure = Callable[[Batch], float]
 
 
-def _sliced_distance(frame: Frame, training: Batch) -> Measure:
+def _sliced_distance(coordinates: Coordinates, training: Batch) -> Measure:
     def measure(rows: Batch) -> float:
-        x, y = (frame.seen(frame.standard_target(cloud)) for cloud in (rows.source, rows.target))
+        x, y = (coordinates.seen(coordinates.standard_target(cloud)) for cloud in (rows.source, rows.target))
         weights: dict[str, Any] = {"x_weights": rows.source_weights, "y_weights": rows.target_weights}
         slices = derived_generator("validation")
         return sliced_wasserstein(x, y, num_slices=_VALIDATION_SLICES, root=True, generator=slices, **weights).item()
@@ -30,7 +30,7 @@ def _sliced_distance(frame: Frame, training: Batch) -> Measure:
     return measure
 
 
-def discrepancy(frame: Frame, training: Batch) -> Measure:
+def discrepancy(coordinates: Coordinates, training: Batch) -> Measure:
     return discrepancy_after_spread(training.each(lambda part: part.cpu().float()).without_far_values())
 
 
@@ -39,8 +39,8 @@ class Stopping:
     """How validation rows choose a network's weights. They are scored every 100 steps, and after the last.
 
     Attributes:
-        measure: From the frame and the training rows, makes the function that scores a ``Batch`` of outputs. Scores are
-            positive, and lower is better. By default it is SW2 (rooted).
+        measure: From the coordinates and the training rows, makes the function that scores a ``Batch`` of outputs.
+            Scores are positive, and lower is better. By default it is SW2 (rooted).
         logged_as: The score's key in the logs.
         tolerance: The share by which later weights may be behind the best. They have learned what the score cannot see.
         least_gain: The share by which they must beat the start, which the best of many noisy scores would by chance.
@@ -50,7 +50,7 @@ class Stopping:
             is free of the noise of a high rate, so a run need not reach its decay to be judged.
     """
 
-    measure: Callable[[Frame, Batch], Measure] = _sliced_distance
+    measure: Callable[[Coordinates, Batch], Measure] = _sliced_distance
     logged_as: str = "val_sw2"
     tolerance: float = 0.02
     least_gain: float = 0.05
@@ -59,7 +59,7 @@ class Stopping:
     averaging: float = 0.0
 
 
-class KeptWeights(nn.Module):
+class BestWeights(nn.Module):
     """A second copy of the network, so that one checkpoint both predicts with the best weights and resumes exactly."""
 
     def __init__(self, network: nn.Module, rule: Stopping) -> None:
@@ -87,7 +87,9 @@ class KeptWeights(nn.Module):
         self.step: int | None = None
         self.best, self.stalled = math.inf, 0
 
-    def offer(self, network: nn.Module, step: int, score: float, rule: Stopping) -> None:
+    def offer(self, network: nn.Module, step: int, score: float) -> None:
+        """Keep these weights if their score is the best so far, or within noise of it."""
+        rule = self._rule
         most = self.best * (1 - rule.least_gain if self.step == 0 and rule.least_gain else 1 + rule.tolerance)
         self.stalled = 0 if score < self.best * (1 - rule.least_progress) else self.stalled + 1
         if score <= most and math.isfinite(score):
@@ -102,3 +104,13 @@ class KeptWeights(nn.Module):
     def set_extra_state(self, state: Tensor) -> None:
         step, self.stalled, bits = state.long().tolist()
         self.step, self.best = None if step < 0 else step, torch.tensor(bits).view(torch.float64).item()
+
+
+class Validation(NamedTuple):
+    """Rows as the stages before the network leave them, and the function that scores what it makes of them."""
+
+    rows: Batch
+    measure: Measure
+
+    def score(self, coordinates: Coordinates, network: nn.Module) -> float:
+        return self.measure(self.rows._replace(source=coordinates(self.rows.source, network)))

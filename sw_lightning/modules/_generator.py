@@ -1,20 +1,16 @@
 """The SW generator."""
 
-import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from sw_lightning._common import distributed as group
 from sw_lightning._common.checks import check_count
 from sw_lightning._common.random import Draws, derived_generator
-from sw_lightning.modules._methods import GENERATOR_PRESETS, Method
+from sw_lightning.modules._methods import GENERATOR_PRESETS
 from sw_lightning.modules._network import NetworkModule, named
-from sw_lightning.modules._optimizers import LRSchedulerCallable, OptimizerCallable
-from sw_lightning.slicers import Slicer
 from sw_lightning.stages import Batch
 
 _VALIDATION_SAMPLES, _FITTED_SAMPLES = 2000, 10_000
@@ -46,48 +42,15 @@ class SWGenerator(NetworkModule):
         dim: int = 512,
         hidden: Sequence[int] | None = None,
         *,
-        preset: str | Method | None = None,
         noise_dim: int | None = None,
         network: nn.Module | None = None,
-        slicer: str | Slicer | None = None,
-        slicer_options: Mapping[str, Any] | None = None,
-        num_slices: int | None = None,
-        p: float = 2,
-        root: bool = False,
-        lr: float | str = "auto",
-        schedule: bool | None = None,
-        momentum: float | None = None,
-        optimizer: OptimizerCallable | None = None,
-        scheduler: LRSchedulerCallable | None = None,
-        patience: int | None = None,
-        seed: int | None = None,
-        on_divergence: str = "back_off",
+        **settings: Any,
     ) -> None:
-        if noise_dim is None:
-            noise_dim = self.method_for(preset).noise_dim(dim)
-        check_count("noise_dim", noise_dim)
-        super().__init__(
-            dim,
-            hidden,
-            noise_dim,
-            preset,
-            network,
-            patience,
-            slicer=slicer,
-            slicer_options=slicer_options,
-            num_slices=num_slices,
-            p=p,
-            root=root,
-            lr=lr,
-            schedule=schedule,
-            momentum=momentum,
-            optimizer=optimizer,
-            scheduler=scheduler,
-            seed=seed,
-            on_divergence=on_divergence,
-        )
-        self.noise_dim = noise_dim
-        self._keep_settings(noise_dim=noise_dim)
+        super().__init__(dim, hidden, network=network, **settings)
+        self.noise_dim = self.method.noise_dim(dim) if noise_dim is None else noise_dim
+        check_count("noise_dim", self.noise_dim)
+        self._build(self.noise_dim, network)
+        self._keep_settings(noise_dim=self.noise_dim)
 
     def forward(self, noise: Tensor) -> Tensor:  # type: ignore[override]
         """Samples (n, d) from noise (n, noise_dim)."""
@@ -98,23 +61,12 @@ class SWGenerator(NetworkModule):
         check_count("count", count)
         return self._evaluated(self._drawn(count, generator))
 
-    def sample_table(self, count: int, generator: torch.Generator | None = None) -> Any:
-        """``sample`` as a DataFrame that also has the other columns and the gaps of the table that was trained on.
-
-        Raises:
-            ValueError: If it was not trained on a table.
-        """
-        features = self.sample(count, generator)
-        # The generator's state gives the seed, so that its stream stays that of ``sample``.
-        seed = int(torch.randint(2**32, ())) if generator is None else zlib.crc32(generator.get_state().numpy().data)
-        return self.schema.table(features, np.random.default_rng(seed))
-
     def predict_step(self, batch: Any, batch_idx: int = 0) -> Tensor:
         generator = derived_generator(self.seed, "predict", batch_idx, group.rank())
         return self.sample(len(self._given(batch).target), generator)
 
     def _drawn(self, count: int, generator: torch.Generator | None) -> Tensor:
-        return Draws(generator, self.frame.unit.dtype, self.frame.unit.device).normal(count, self.noise_dim)
+        return Draws(generator, self.coordinates.unit.dtype, self.coordinates.unit.device).normal(count, self.noise_dim)
 
     def _given(self, batch: Any) -> Batch:
         if isinstance(batch, Mapping):
@@ -123,7 +75,7 @@ class SWGenerator(NetworkModule):
             return batch._replace(source=torch.empty(0), source_weights=None)
         return Batch(torch.empty(0), batch[0] if isinstance(batch, list | tuple) else batch)
 
-    def _with_inputs(self, batch: Batch, purpose: str | None = None) -> Batch:
+    def with_inputs(self, batch: Batch, purpose: str | None = None) -> Batch:
         if purpose is None:
             return batch._replace(source=self.noise(len(batch.target), self.noise_dim))
         count = _VALIDATION_SAMPLES if purpose == "validation" else _FITTED_SAMPLES

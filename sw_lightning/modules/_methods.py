@@ -9,8 +9,15 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from sw_lightning._common.checks import choose
-from sw_lightning.modules._frames import Frame, GeneratorFrame, PotentialFrame, TranslatorFrame
-from sw_lightning.modules._kept import Stopping, discrepancy
+from sw_lightning.modules._best_weights import Stopping, discrepancy
+from sw_lightning.modules._coordinates import (
+    Coordinates,
+    GeneratorCoordinates,
+    PotentialCoordinates,
+    SubspaceCoordinates,
+    TranslatorCoordinates,
+    whole_width,
+)
 from sw_lightning.modules._networks import (
     Potential,
     paper_generator,
@@ -19,8 +26,7 @@ from sw_lightning.modules._networks import (
     unnormalised_network,
 )
 from sw_lightning.modules._penalties import Displacement, Penalty, SemiDual
-from sw_lightning.modules._plain_frames import BareGenerator, BareTranslator, PlainGenerator, PlainTranslator
-from sw_lightning.modules._subspace_frame import SubspaceFrame, whole_width
+from sw_lightning.modules._plain_coordinates import BareGenerator, BareTranslator, PlainGenerator, PlainTranslator
 from sw_lightning.slicers import Slicer
 from sw_lightning.stages import (
     BestOf,
@@ -31,10 +37,10 @@ from sw_lightning.stages import (
     ShiftStage,
     SlicedStage,
     SpreadStage,
-    Stage,
+    Step,
 )
 
-FrameMaker = Callable[[int, int], Frame]
+CoordinatesMaker = Callable[[int, int], Coordinates]
 
 
 def _eight(dim: int) -> int:
@@ -52,13 +58,14 @@ class Adam(NamedTuple):
 class Method:
     """How a translator or a generator is built and trained. Make your own from a preset, with ``dataclasses.replace``.
 
-    Rows pass through the stages ``before``, then the network in its ``frame``, and then the stages ``after``.
+    Rows pass through the stages ``before``, then the network in its ``coordinates``, and then the stages ``after``.
 
     Attributes:
         name: What runs and checkpoints call it.
         before: Functions of no argument, such as classes, that each build a ``Stage`` to fit before training.
-        frame: Builds the network's start, and the view that the loss has, from the inputs' and the outputs' widths.
-        frame_for_own_network: The same, for a network of the user's. None refuses one.
+        coordinates: Builds the network's start, and the view that the loss has, from the inputs' and the outputs'
+            widths.
+        coordinates_for_own_network: The same, for a network of the user's. None refuses one.
         network: Builds the network from its widths, inputs first.
         hidden: The hidden widths.
         after: Like ``before``, for stages that are fitted after training.
@@ -76,12 +83,12 @@ class Method:
     """
 
     name: str
-    before: Sequence[Callable[[], Stage]] = ()
-    frame: FrameMaker
-    frame_for_own_network: FrameMaker | None
+    before: Sequence[Step] = ()
+    coordinates: CoordinatesMaker
+    coordinates_for_own_network: CoordinatesMaker | None
     network: Callable[[Sequence[int]], nn.Module]
     hidden: Sequence[int]
-    after: Sequence[Callable[[], Stage]] = ()
+    after: Sequence[Step] = ()
     noise_dim: Callable[[int], int] = _eight
     penalty: Penalty | None = None
     slicer: str = "sw"
@@ -111,8 +118,8 @@ def _one_more(dim: int) -> int:
 _UNSEEN_GAINS = Stopping(tolerance=0.2, least_gain=0.0)
 _PAPER = Method(
     name="paper",
-    frame=PlainTranslator,
-    frame_for_own_network=BareTranslator,
+    coordinates=PlainTranslator,
+    coordinates_for_own_network=BareTranslator,
     network=paper_network,
     hidden=(1024, 1024),
     batch_size=2048,
@@ -121,12 +128,16 @@ _PAPER = Method(
     with_features={"stopping": _UNSEEN_GAINS},
 )
 _PAPER_GENERATOR = replace(
-    _PAPER, frame=PlainGenerator, frame_for_own_network=BareGenerator, network=paper_generator, hidden=(256, 512, 1024)
+    _PAPER,
+    coordinates=PlainGenerator,
+    coordinates_for_own_network=BareGenerator,
+    network=paper_generator,
+    hidden=(256, 512, 1024),
 )
 _STANDARD = Method(
     name="standard",
-    frame=TranslatorFrame,
-    frame_for_own_network=TranslatorFrame,
+    coordinates=TranslatorCoordinates,
+    coordinates_for_own_network=TranslatorCoordinates,
     network=smooth_network,
     hidden=(256, 256),
     penalty=Displacement(0.01, 0.001),
@@ -146,8 +157,8 @@ _STANDARD = Method(
 _OPTIMAL = replace(
     _STANDARD,
     name="optimal",
-    frame=PotentialFrame,
-    frame_for_own_network=None,
+    coordinates=PotentialCoordinates,
+    coordinates_for_own_network=None,
     network=Potential,
     hidden=(64, 64),
     penalty=SemiDual(10.0, 0.3),
@@ -159,26 +170,18 @@ _OPTIMAL = replace(
 )
 
 
-def _start() -> Stage:
-    return BestOf([GaussianStage, ShiftStage, None, NormalScoresStage])
-
-
-def _mixture() -> Stage:
-    return BestOf([MixtureStage, partial(NormalScoresStage, MixtureStage, of_source=False)])
-
-
-def _finish() -> Stage:
-    return BestOf([partial(SpreadStage, ColumnStage), partial(BestOf, [None, SpreadStage], 0.02), None], margin=0.25)
-
+_START = BestOf([GaussianStage, ShiftStage, None, NormalScoresStage])
+_MIXTURE = BestOf([MixtureStage, partial(NormalScoresStage, MixtureStage, of_source=False)])
+_FINISH = BestOf([partial(SpreadStage, ColumnStage), BestOf([None, SpreadStage], 0.02), None], margin=0.25)
 
 _CHAIN = Method(
     name="chain",
-    before=(_start,),
-    frame=SubspaceFrame,
-    frame_for_own_network=whole_width,
+    before=(_START,),
+    coordinates=SubspaceCoordinates,
+    coordinates_for_own_network=whole_width,
     network=smooth_network,
     hidden=(128, 128),
-    after=(SlicedStage, _finish),
+    after=(SlicedStage, _FINISH),
     penalty=Displacement(0.03, 0.01),
     num_slices=256,
     momentum=0.9,
@@ -206,11 +209,11 @@ TRANSLATOR_PRESETS = _by_name(
 """The translator's methods, by name. The first is the one that "auto" stands for."""
 
 GENERATOR_PRESETS = _by_name(
-    replace(_CHAIN, before=(_mixture,), noise_dim=_one_more),
+    replace(_CHAIN, before=(_MIXTURE,), noise_dim=_one_more),
     replace(
         _STANDARD,
-        frame=GeneratorFrame,
-        frame_for_own_network=GeneratorFrame,
+        coordinates=GeneratorCoordinates,
+        coordinates_for_own_network=GeneratorCoordinates,
         noise_dim=_own_width,
         penalty=None,
         slicer="learned",

@@ -9,12 +9,14 @@ from torch import Tensor, nn
 
 from sw_lightning._common import distributed as group
 from sw_lightning._common.numerics import full_precision, scaled_product
-from sw_lightning.modules._frames import Frame, PotentialFrame
+from sw_lightning.modules._coordinates import Coordinates, PotentialCoordinates
 from sw_lightning.modules._networks import Potential
 from sw_lightning.stages import Batch
 
-Penalty = Callable[[Frame, nn.Module, Batch, Tensor, float], Tensor]
-"""Gets the frame, the network, the batch as standard rows, its moved source, and the share of the run that is done."""
+Penalty = Callable[[Coordinates, nn.Module, Batch, Tensor, float], Tensor]
+"""Gets the coordinates, the network, the batch as standard rows, its moved source, and the share of the run that is
+done.
+"""
 
 _ASCENT_STEPS, _REACH = 5, 1.25
 _FIRST_STEP, _GROW, _SHRINK = 0.5, 1.2, 0.4
@@ -27,9 +29,11 @@ class Displacement:
     first: float
     last: float
 
-    def __call__(self, frame: Frame, network: nn.Module, rows: Batch, moved: Tensor, progress: float) -> Tensor:
+    def __call__(
+        self, coordinates: Coordinates, network: nn.Module, rows: Batch, moved: Tensor, progress: float
+    ) -> Tensor:
         weight = self.first * (self.last / self.first) ** progress
-        change, costs = (moved - rows.source).flatten(1).float(), frame.move_costs().float()
+        change, costs = (moved - rows.source).flatten(1).float(), coordinates.move_costs().float()
         if rows.source_weights is not None:
             costs = costs * (len(change) * _shares(rows.source_weights, change.device))[:, None]
         return _WeightedSquares.apply(change, costs, weight / max(1, change.numel()))
@@ -60,13 +64,17 @@ class SemiDual:
     first: float
     last: float
 
-    def __call__(self, frame: Frame, network: nn.Module, rows: Batch, moved: Tensor, progress: float) -> Tensor:
-        if not (isinstance(frame, PotentialFrame) and isinstance(network, Potential)):
-            raise ValueError("the semi-dual needs the frame and the network of the optimal preset")
+    def __call__(
+        self, coordinates: Coordinates, network: nn.Module, rows: Batch, moved: Tensor, progress: float
+    ) -> Tensor:
+        if not (isinstance(coordinates, PotentialCoordinates) and isinstance(network, Potential)):
+            raise ValueError("the semi-dual needs the coordinates and the network of the optimal preset")
         with full_precision(moved.device):
             with torch.no_grad():
-                partners = _maximisers(frame, network, rows.source, rows.target)
-            values = network.value(frame.inlet(torch.cat([rows.source, partners]))).split([len(moved), len(partners)])
+                partners = _maximisers(coordinates, network, rows.source, rows.target)
+            values = network.value(coordinates.project(torch.cat([rows.source, partners]))).split(
+                [len(moved), len(partners)]
+            )
             gap = _mean(values[0], rows.source_weights) - _mean(values[1], rows.target_weights)
         return self.first * (self.last / self.first) ** progress**2 * (gap / moved.shape[1])
 
@@ -81,17 +89,17 @@ def _mean(values: Tensor, weights: Tensor | None) -> Tensor:
     return values.mean() if weights is None else (values * _shares(weights, values.device)).sum()
 
 
-def _maximisers(frame: PotentialFrame, network: Potential, source: Tensor, target: Tensor) -> Tensor:
+def _maximisers(coordinates: PotentialCoordinates, network: Potential, source: Tensor, target: Tensor) -> Tensor:
     def potential(rows: Tensor) -> tuple[Tensor, Tensor]:
-        linear, (value, gradient) = frame.start(rows), network.value_and_gradient(frame.inlet(rows))
-        return (linear * rows).sum(1) / 2 + value, linear + frame.outlet(gradient)
+        linear, (value, gradient) = coordinates.start(rows), network.value_and_gradient(coordinates.project(rows))
+        return (linear * rows).sum(1) / 2 + value, linear + coordinates.lift(gradient)
 
     (values, images), reach = potential(source), _REACH * source.norm(dim=1).max()
     best, chosen = (target @ source.T - values).max(1, keepdim=True)
     rows, image, step = source[chosen[:, 0]], images[chosen[:, 0]], torch.full_like(best, _FIRST_STEP)
     for attempt in range(1 + _ASCENT_STEPS):
         # The Gaussian map's inverse is the first guess, and then stands in for the Hessian's.
-        trial = rows + step * frame.inverse(target - image) if attempt else frame.inverse(target)
+        trial = rows + step * coordinates.inverse(target - image) if attempt else coordinates.inverse(target)
         value, trial_image = potential(trial)
         gain = ((trial * target).sum(1) - value)[:, None]
         # Far from the source's rows the potential is arbitrary, and a maximum there would give a huge gradient.

@@ -4,11 +4,11 @@ import torch
 from torch import Tensor, nn
 
 from sw_lightning._common.numerics import mean_variance
-from sw_lightning.modules._frames import Frame
+from sw_lightning.modules._coordinates import Coordinates
 from sw_lightning.stages import Batch
 
 
-class BareGenerator(Frame):
+class BareGenerator(Coordinates):
     """A network of the user's, which gets its inputs in their own shape."""
 
     checks_width = sharpens = needs_all_rows = False

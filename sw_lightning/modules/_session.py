@@ -1,7 +1,6 @@
 """The passing state of a module in training, and its watch for batches that are not shuffled."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
@@ -9,8 +8,8 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from torch.optim import Optimizer
 
-from sw_lightning.modules._framed_rows import FramedRows
-from sw_lightning.stages import Batch, Examples
+from sw_lightning.modules._best_weights import Validation
+from sw_lightning.modules._fitting import Examples
 
 _WATCHED_AT_FIRST, _LATER_GAP = 50, 10
 _LEAST_BATCHES, _LEAST_ROWS = 4, 4
@@ -71,10 +70,8 @@ class Session:
     batch: object = None
     timed_at: float = 0.0
     in_lockstep: bool = False
-    framed: FramedRows | None = None
     examples: Examples | None = None
-    validation: Batch | None = None
-    measure: Callable[[Batch], float] | None = None
+    validation: Validation | None = None
     watches: dict[str, ShuffleWatch] = field(
         default_factory=lambda: {name: ShuffleWatch(name) for name in ("source", "target")}
     )

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+import lightning
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
@@ -87,6 +88,16 @@ class StoredModule(LightningModule, ReturnsResults):
     def _take_results(self, results: dict[str, Any]) -> None:
         self.seed, self._progress = results["seed"], Progress(**results["progress"])
         self.controller.load_state_dict(results["controller"])
+
+    def as_checkpoint(self) -> dict[str, Any]:
+        """What ``load_from_checkpoint`` needs, with no Trainer. It holds no optimiser, so it cannot be resumed."""
+        weights = {name: value.cpu() for name, value in self.state_dict().items()}
+        return {
+            "pytorch-lightning_version": lightning.__version__,
+            "hyper_parameters": dict(self.hparams),
+            "state_dict": weights,
+            CHECKPOINT_KEY: self._stored(),
+        }
 
     def teardown(self, stage: str) -> None:
         self.controller.detach()

@@ -1,17 +1,16 @@
 """The residual translator."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
 from sw_lightning._common.checks import Array, choose
-from sw_lightning.files import Schema
-from sw_lightning.modules._methods import TRANSLATOR_PRESETS, Method
+from sw_lightning._common.names import ordered_rows
+from sw_lightning.modules._methods import TRANSLATOR_PRESETS
 from sw_lightning.modules._network import NetworkModule, named
-from sw_lightning.modules._optimizers import LRSchedulerCallable, OptimizerCallable
-from sw_lightning.slicers import Slicer
-from sw_lightning.stages import Batch, KeptStage, SharesStage
+from sw_lightning.stages import Batch, CovariateStage, SharesStage
 
 
 class ResidualTranslator(NetworkModule):
@@ -30,13 +29,14 @@ class ResidualTranslator(NetworkModule):
         network: Your own f. With no preset it is used as it is.
         patience: Stop after this many validations, 100 steps apart, without a gain.
         shares: "free" lets groups of rows have different shares in the two clouds. "equal" matches the whole clouds.
-        keep: Columns in which matched rows must be alike, as ``Schema.kept`` has them. Batches then need contexts.
+        keep: Covariates, in which matched rows must be alike: each one's classes, or None for a number. Batches then
+            need contexts.
 
     The other arguments are as for ``SWModule``. Where they are None, they take the values of the preset's ``Method``.
 
     Attributes:
         method: The ``Method`` in use.
-        schema: The columns that it was trained on, as a ``Schema``.
+        columns: The names of the columns that it was trained on, or None.
 
     Raises:
         ValueError: If a batch has another form or width, or is not finite.
@@ -49,49 +49,19 @@ class ResidualTranslator(NetworkModule):
         dim: int = 512,
         hidden: Sequence[int] | None = None,
         *,
-        preset: str | Method | None = None,
         network: nn.Module | None = None,
-        slicer: str | Slicer | None = None,
-        slicer_options: Mapping[str, Any] | None = None,
-        num_slices: int | None = None,
-        p: float = 2,
-        root: bool = False,
-        lr: float | str = "auto",
-        schedule: bool | None = None,
-        momentum: float | None = None,
-        optimizer: OptimizerCallable | None = None,
-        scheduler: LRSchedulerCallable | None = None,
-        patience: int | None = None,
         shares: str = "equal",
         keep: Mapping[str, Sequence[str] | None] | None = None,
-        seed: int | None = None,
-        on_divergence: str = "back_off",
+        **settings: Any,
     ) -> None:
-        schema = Schema(dim, kept={name: None if own is None else list(own) for name, own in (keep or {}).items()})
-        free = choose("shares", shares, ("equal", "free")) == "free"
-        super().__init__(
-            dim,
-            hidden,
-            dim,
-            preset,
-            network,
-            patience,
-            [KeptStage(schema.levels, free)] if keep else [SharesStage()] if free else [],
-            slicer=slicer,
-            slicer_options=slicer_options,
-            num_slices=num_slices,
-            p=p,
-            root=root,
-            lr=lr,
-            schedule=schedule,
-            momentum=momentum,
-            optimizer=optimizer,
-            scheduler=scheduler,
-            seed=seed,
-            on_divergence=on_divergence,
-        )
-        self.schema = schema
-        self._keep_settings(shares=shares, keep=schema.kept or None)
+        super().__init__(dim, hidden, network=network, **settings)
+        is_free = choose("shares", shares, ("equal", "free")) == "free"
+        if keep:
+            levels = [len(classes or ()) for classes in keep.values()]
+            self._build(dim, network, [partial(CovariateStage, levels, is_free)])
+        else:
+            self._build(dim, network, [SharesStage] if is_free else [])
+        self._keep_settings(shares=shares, keep=dict(keep) if keep else None)
 
     def forward(self, source: Tensor, context: Tensor | None = None) -> Tensor:
         """T of rows (n, d). ``context`` (n, k) holds their kept columns, if those are known."""
@@ -100,12 +70,11 @@ class ResidualTranslator(NetworkModule):
     def predict(self, source: Array, context: Tensor | None = None) -> Tensor:
         """Translate rows of shape (n, d), in eval mode and without gradients.
 
-        A DataFrame's columns are found by the names in ``schema``, and the result has them in that order. Its
-        kept columns are used if it has them. For other rows, ``context`` may give those. A gap stays a gap, as NaN.
+        A DataFrame's columns are found by the names in ``columns``, and the result has them in that order.
+        ``context`` (n, k) holds the rows' covariates. Without it they are predicted from the rows.
         """
-        context, source = self.schema.context(source) if context is None else context, self.schema.rows(source)
-        moved = self.schema.across_gaps(self._rows("source", source), lambda rows: self._evaluated(rows, context))
-        return moved.reshape(source.shape).to(source.device)
+        source = ordered_rows(source, self.columns)
+        return self._evaluated(self._rows("source", source), context).reshape(source.shape).to(source.device)
 
     def predict_step(self, batch: Any, batch_idx: int = 0) -> Tensor:
         if isinstance(batch, Mapping):

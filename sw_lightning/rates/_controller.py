@@ -134,7 +134,7 @@ class RateController:
             self._link.hooks.remove()
         self._link = None
 
-    def settle(self) -> None:
+    def restore_lr(self) -> None:
         """Put the optimiser's own rates back, after an update that raised and was caught."""
         if self._link is not None:
             self._link.hooks.close()

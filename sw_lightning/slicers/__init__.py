@@ -29,11 +29,8 @@ __all__ = [
     "SubspaceSlicer",
     "UniformSlicer",
     "VIMSWSlicer",
-    "describe_slicer",
     "make_slicer",
     "register_slicer",
-    "sample_power_spherical",
-    "sample_von_mises_fisher",
     "slicer_names",
     "span_basis",
 ]

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from sw_lightning._common.random import derived_generator, sample_rows
-from sw_lightning.files import Schema
 
 _MOST_SHARE, _LEAST_ROWS, _GAP = 0.01, 20, 3.0
 
@@ -37,7 +36,7 @@ class Batch(NamedTuple):
         target: Shape (m, d).
         source_weights: Shape (n,), or None for equal weights.
         target_weights: Shape (m,), likewise.
-        source_context: The kept columns, shape (n, k), as ``Schema.context`` gives them. None if there are none.
+        source_context: The covariates, shape (n, k): numbers, or classes' indices. None if there are none.
         target_context: Shape (m, k), likewise.
     """
 
@@ -135,22 +134,6 @@ class Batch(NamedTuple):
     def joined(*batches: "Batch") -> "Batch":
         """The rows of all ``batches``, in order."""
         return Batch._make(None if parts[0] is None else torch.cat(parts) for parts in zip(*batches, strict=True))
-
-
-class Examples(NamedTuple):
-    """All rows behind a training loader. A loader that has them as ``examples`` spares a module from reading it.
-
-    Attributes:
-        whole: Every row that may be fitted to.
-        training: Those that the loader's batches are drawn from.
-        validation: The others, or None.
-        schema: The rows' columns, if they are known.
-    """
-
-    whole: Batch
-    training: Batch
-    validation: Batch | None = None
-    schema: Schema | None = None
 
 
 def _set_aside(rows: int, share: float) -> Tensor:

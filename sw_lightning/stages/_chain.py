@@ -1,153 +1,192 @@
-"""The interface of a stage, and the chain that fits, applies and stores several."""
+"""The chain, which fits, applies and stores several stages."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from sw_lightning._common.numerics import full_precision
+from sw_lightning.formats import migrate_chain, packed, unpacked
 from sw_lightning.stages._batch import Batch
+from sw_lightning.stages._discrepancy import Discrepancy
+from sw_lightning.stages._stage import KINDS, Stage
+
+Maker = Callable[[], Stage]
 
 
-class Stage(nn.Module):
-    """One step of a map, from rows to rows. Write ``fit`` and ``forward``, and keep what is fitted in buffers.
-
-    A buffer may start empty and take any shape in ``fit``. Checkpoints restore it at that shape.
+@dataclass(frozen=True)
+class BestOf:
+    """A step of a plan that fits each candidate, and keeps the one with the least ``Discrepancy`` on validation rows.
 
     Attributes:
-        name: What the report calls it.
+        candidates: Functions that each build a stage, the most trusted first. None stands for doing nothing.
+        margin: The fraction by which a candidate must beat the best of the earlier ones.
     """
 
-    name = "stage"
+    candidates: Sequence["Step | None"]
+    margin: float = 0.15
 
-    def fit(self, training: Batch, validation: Batch | None) -> bool | None:
-        """Learn to move ``training.source``, which earlier stages have moved already, towards ``training.target``.
 
-        Rows are float32 and on the CPU. ``validation`` holds other rows, for any choice that the stage has to make.
-        Return False to be left out of the chain.
-        """
-        raise NotImplementedError
+Step = Maker | BestOf
 
-    def refit(self, rows: Batch) -> None:
-        """Keep the choices that ``fit`` made, and learn the rest again from these rows, the validation rows among them.
 
-        It is called once all stages and the network have been fitted. By default it does nothing.
-        """
+def _makers(steps: Iterable[Step | None]) -> Iterator[Maker]:
+    for step in steps:
+        if isinstance(step, BestOf):
+            yield from _makers(step.candidates)
+        elif step is not None:
+            yield step
 
-    def inverse(self, rows: Tensor) -> Tensor:
-        """The rows that ``forward`` takes to these, if the stage can tell."""
-        raise NotImplementedError(f"the stage {self.name!r} has no inverse")
 
-    def forward(self, rows: Tensor) -> Tensor:
-        """Move rows of shape (n, d), each without regard to the others."""
-        raise NotImplementedError
-
-    def given(self, rows: Tensor, context: Tensor | None) -> Tensor:
-        """``forward``, for rows whose kept columns (n, k) may be known. Most stages have no use for those."""
-        return self(rows)
-
-    def advance(self, batch: Batch) -> Batch:
-        """What the next stage gets: the batch with its source moved. A stage may also change the weights."""
-        return batch._replace(source=self.given(batch.source, batch.source_context))
-
-    def trace(self, rows: Tensor, context: Tensor | None = None) -> dict[str, Tensor]:
-        """The moved rows by the stage's name. A stage of several parts gives the rows after each."""
-        return {self.name: self.given(rows, context)}
+def _fitted(step: Step, training: Batch, validation: Batch | None) -> tuple[Stage, Maker] | None:
+    """The fitted stage and what built it, or None if it is to be left out."""
+    if not isinstance(step, BestOf):
+        stage = step()
+        return None if stage.fit(training, validation) is False else (stage, step)
+    discrepancy = Discrepancy(training.typical_target())
+    best = least = None
+    for candidate in step.candidates:
+        fitted = None if candidate is None else _fitted(candidate, training, validation)
+        if candidate is not None and fitted is None:
+            continue
+        if validation is None:
+            return fitted
+        score = discrepancy(validation if fitted is None else fitted[0].advance(validation))
+        if least is None or score < (1 - step.margin) * least:
+            best = fitted
+            least = score
+    return best
 
 
 class Chain(nn.Module):
-    """Stages in order. Until it is fitted, it leaves rows as they are.
+    """Fitted stages in order. Until it is fitted, it has none and leaves rows as they are.
 
-    Attributes:
-        stages: All that were given.
-        in_use: For each, whether it is applied.
+    Its ``state_dict`` lists those stages with their kinds and arguments, so it loads whatever the plan has become.
+
+    Args:
+        plan: What ``fit`` tries: functions of no argument that each build a ``Stage``, or ``BestOf`` several.
+        fitted: Stages that are fitted already.
     """
 
-    def __init__(self, stages: Iterable[Stage] = (), *, fitted: bool = False) -> None:
+    def __init__(self, plan: Iterable[Step] = (), fitted: Iterable[Stage] = ()) -> None:
         super().__init__()
-        self.stages = nn.ModuleList(stages)
-        self.in_use = [fitted] * len(self.stages)
-        self.register_load_state_dict_pre_hook(take_saved_shapes)
+        self.plan = list(plan)
+        self.stages = nn.ModuleList(fitted)
+        self._entries: list[dict[str, Any]] = []
+        self.register_load_state_dict_pre_hook(_rebuild)
 
     def __iter__(self) -> Iterator[Any]:
-        return (stage for stage, used in zip(self.stages, self.in_use, strict=True) if used)
+        return iter(self.stages)
 
     def forget(self) -> None:
         """Leave rows as they are, until the next ``fit``."""
-        self.in_use = [False] * len(self.stages)
+        self.stages = nn.ModuleList()
+        self._entries = []
+
+    def append(self, stage: Stage, maker: Maker | None = None) -> None:
+        """Add a fitted stage. One that is not this package's needs the ``maker`` of the plan that built it."""
+        arguments = stage.arguments()
+        names = [type(stage).__name__, *(value for value in arguments.values() if isinstance(value, str))]
+        is_ours = KINDS.get(names[0]) is type(stage) and all(name in KINDS for name in names)
+        candidate = None if maker is None else list(_makers(self.plan)).index(maker)
+        self.stages.append(stage)
+        self._entries.append({"kind": names[0] if is_ours else None, "arguments": arguments, "candidate": candidate})
 
     def fit(self, training: Batch, validation: Batch | None = None) -> dict[str, float]:
-        """Fit each stage on what the earlier ones leave, and return the seconds that each took, by its name.
+        """Fit each step of the plan on what the earlier ones leave, and return the seconds that each took, by name.
 
         Rows that hold one of the ``far_values`` are left out.
         """
-        self.cpu().float().forget()
-        training, validation, seconds = (
-            training.without_far_values(),
-            validation and validation.without_far_values(),
-            {},
-        )
-        for place, stage in enumerate(self.stages):
-            assert isinstance(stage, Stage)
+        self.forget()
+        training = training.without_far_values()
+        validation = validation and validation.without_far_values()
+        seconds = {}
+        for step in self.plan:
             started = time.perf_counter()
-            if stage.fit(training, validation) is not False:
-                self.in_use[place], training, validation = (
-                    True,
-                    stage.advance(training),
-                    validation and stage.advance(validation),
-                )
-            seconds[stage.name] = time.perf_counter() - started
+            name = next(_makers([step]))().name
+            if (fitted := _fitted(step, training, validation)) is not None:
+                stage, maker = fitted
+                self.append(stage, maker)
+                name = stage.name
+                training = stage.advance(training)
+                validation = validation and stage.advance(validation)
+            seconds[name] = time.perf_counter() - started
         return seconds
 
     def refit(self, rows: Batch) -> dict[str, float]:
         """The same for each stage's ``refit``."""
-        rows, seconds = rows.without_far_values(), {}
+        rows = rows.without_far_values()
+        seconds = {}
         for stage in self.cpu().float():
             started = time.perf_counter()
             stage.refit(rows)
-            rows, seconds[stage.name] = stage.advance(rows), time.perf_counter() - started
+            rows = stage.advance(rows)
+            seconds[stage.name] = time.perf_counter() - started
         return seconds
 
     def inverse(self, rows: Tensor) -> Tensor:
-        """The rows that ``forward`` takes to these, if every stage in use has an inverse."""
+        """The rows that ``forward`` takes to these, if every stage has an inverse."""
         for stage in reversed(list(self)):
             rows = stage.inverse(rows)
         return rows
 
     def forward(self, rows: Tensor, context: Tensor | None = None) -> Tensor:
-        """Move rows (n, d) through the stages in use. ``context`` holds their kept columns, if those are known."""
+        """Move rows (n, d) through the stages. ``context`` holds their covariates, if those are known."""
         for stage in self:
             rows = stage.given(rows, context)
         return rows
 
     def advance(self, batch: Batch) -> Batch:
-        """The batch as the stages in use leave it."""
+        """The batch as the stages leave it."""
         with full_precision(batch.target.device):
             for stage in self:
                 batch = stage.advance(batch)
         return batch
 
     def trace(self, rows: Tensor, context: Tensor | None = None) -> dict[str, Tensor]:
-        """The rows after each stage in use, by its name."""
-        found: dict[str, Tensor] = {}
+        """The rows after each stage, by its name."""
+        traced: dict[str, Tensor] = {}
         for stage in self:
-            found |= (parts := stage.trace(rows, context))
+            traced |= (parts := stage.trace(rows, context))
             *_, rows = parts.values()
-        return found
+        return traced
 
     def get_extra_state(self) -> Tensor:
-        return torch.tensor(self.in_use, dtype=torch.int64)
+        return packed(self._entries)
 
     def set_extra_state(self, state: Tensor) -> None:
-        self.in_use = state.bool().tolist()
+        """The stages have been built by then."""
+
+    def _built(self, entry: dict[str, Any]) -> Stage:
+        makers = list(_makers(self.plan))
+        if entry["candidate"] is not None and entry["candidate"] < len(makers):
+            planned = makers[entry["candidate"]]()
+            if entry["kind"] is None or type(planned) not in KINDS.values():
+                return planned
+        if entry["kind"] is None:
+            raise ValueError("these weights hold a stage of your own, and no code; pass the same preset again")
+        arguments = {
+            name: KINDS[value] if isinstance(value, str) else value for name, value in entry["arguments"].items()
+        }
+        return KINDS[entry["kind"]](**arguments)
 
 
-def take_saved_shapes(chain: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
-    for path, module in chain.named_modules(prefix=prefix.rstrip(".")):
+def _rebuild(chain: Chain, state: dict[str, Any], prefix: str, *_: object) -> None:
+    migrate_chain(state, prefix)
+    if (saved := state.get(f"{prefix}_extra_state")) is not None:
+        chain._entries = unpacked(saved)
+        chain.stages = nn.ModuleList(map(chain._built, chain._entries))
+        take_saved_shapes(chain, state, prefix)
+
+
+def take_saved_shapes(owner: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
+    """A buffer may take any shape when it is fitted, so loading must not insist on the shape that it starts with."""
+    for path, module in owner.named_modules(prefix=prefix.rstrip(".")):
         for name, buffer in module._buffers.items():
-            if (saved := state.get(f"{path}.{name}".lstrip("."))) is not None and (
-                buffer is None or buffer.shape != saved.shape
-            ):
-                module._buffers[name] = torch.empty_like(saved) if buffer is None else buffer.new_empty(saved.shape)
+            saved = state.get(f"{path}.{name}".lstrip("."))
+            if saved is not None and buffer is None:
+                module._buffers[name] = saved.clone()
+            elif saved is not None and buffer is not None and buffer.shape != saved.shape:
+                module._buffers[name] = buffer.new_empty(saved.shape)

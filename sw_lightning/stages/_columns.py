@@ -1,15 +1,16 @@
 """Rising functions between quantiles, and the stages that give each column the target's distribution with them."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from sw_lightning.files import limited
+from sw_lightning._common.numerics import clipped
 from sw_lightning.stages._batch import Batch
-from sw_lightning.stages._chain import Stage
 from sw_lightning.stages._linear import GaussianStage
+from sw_lightning.stages._stage import Stage
 from sw_lightning.transport import sorted_rows
 
 
@@ -156,7 +157,7 @@ class ColumnStage(Stage):
 
 
 class LimitsStage(Stage):
-    """Holds outputs to a ``Schema``'s ``limits``, so that counts are whole and amounts are not negative."""
+    """Holds outputs to ``limits``, as ``clipped`` takes them, so that counts are whole and amounts are not negative."""
 
     name = "limits"
     limits: Tensor
@@ -166,7 +167,7 @@ class LimitsStage(Stage):
         self.register_buffer("limits", limits.clone())
 
     def forward(self, rows: Tensor) -> Tensor:
-        return limited(rows, self.limits)
+        return clipped(rows, self.limits)
 
     def inverse(self, rows: Tensor) -> Tensor:
         return rows
@@ -187,6 +188,9 @@ class NormalScoresStage(Stage):
         self.inner, self.name = make(), f"{make().name} of ranks"
         self.into, self.out = ColumnFunctions() if of_source else None, ColumnFunctions()
         self.register_buffer("least", torch.empty(0))
+
+    def arguments(self) -> dict[str, Any]:
+        return {"make": type(self.inner).__name__, "of_source": self.into is not None}
 
     def fit(self, training: Batch, validation: Batch | None) -> None:
         as_scores = self._fit_columns(training)

@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
 from sw_lightning.stages._batch import Batch
-from sw_lightning.stages._chain import Stage
 from sw_lightning.stages._columns import quantiles
 from sw_lightning.stages._linear import LEAST_STRETCHED_ROWS, GaussianStage
 from sw_lightning.stages._shares import SharesStage
+from sw_lightning.stages._stage import Stage
 from sw_lightning.stages._subspace import Subspace
 
 _KNOTS, _BALANCINGS, _LEAST_LOG_WEIGHT, _FLOOR = 6, 40, -14.0, 0.05
@@ -75,7 +75,7 @@ class _Columns(Stage):
         ]
 
 
-class KeptStage(Stage):
+class CovariateStage(Stage):
     """A linear map that is fitted among rows alike in the kept columns, which a ``Batch`` holds as its contexts.
 
     Both clouds are weighted until those columns are distributed alike, and later stages inherit the weights. The map is
@@ -107,6 +107,9 @@ class KeptStage(Stage):
         self.shares, self.map, self.subspace = SharesStage() if free else None, GaussianStage(), Subspace()
         for name in ("knots", "balance", "middle", "slopes", "overlap", "mapped", "class_maps", "class_shifts"):
             self.register_buffer(name, torch.empty(0))
+
+    def arguments(self) -> dict[str, Any]:
+        return {"levels": self.levels, "free": self.shares is not None}
 
     def fit(self, training: Batch, validation: Batch | None) -> bool:
         return self._fit(training, again=False)

@@ -72,8 +72,8 @@ class Discrepancy:
         distances = torch.cdist(scores, self._anchors).square()
         radii = [(scores / self._spreads).norm(dim=1), distances.amin(1)]
         if scores.shape[1] < rows.shape[1]:
-            rest = ((rows - self._subspace.centre - scores @ self._subspace.outlet) / self._units).norm(dim=1)
-            radii.append(rest.clamp_min(1e-3 * (self._subspace.outlet / self._units).norm()))  # less is rounding
+            rest = ((rows - self._subspace.centre - scores @ self._subspace.lift) / self._units).norm(dim=1)
+            radii.append(rest.clamp_min(1e-3 * (self._subspace.lift / self._units).norm()))  # less is rounding
         columns = rows[:, self._columns] if len(self._columns) else 0 * rows[:, :1]
         # The bound keeps out numbers so small that the processor slows down.
         nearness = ((distances.amin(1, keepdim=True) - distances) / self._blur).clamp_min(-30).softmax(1)

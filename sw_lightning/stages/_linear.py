@@ -5,7 +5,7 @@ from torch import Tensor
 
 from sw_lightning._common.gaussians import Symmetric, SymmetricMap, fit_moments
 from sw_lightning.stages._batch import Batch
-from sw_lightning.stages._chain import Stage
+from sw_lightning.stages._stage import Stage
 
 # Fewer rows cannot fix a covariance.
 LEAST_STRETCHED_ROWS = 30

@@ -10,7 +10,7 @@ from torch.nn.functional import one_hot
 from sw_lightning._common.gaussians import column_units
 from sw_lightning._common.numerics import host_double
 from sw_lightning.stages._batch import Batch
-from sw_lightning.stages._chain import Stage
+from sw_lightning.stages._stage import Stage
 from sw_lightning.stages._subspace import Subspace, k_means, principal_axes
 
 _PARTS, _LEAST_ROWS, _MOST_ROWS = (1, 2, 4, 8, 16, 32, 48), 40, 20_000
@@ -104,7 +104,7 @@ class MixtureStage(Stage):
         self.factors = (axes * spreads[:, None])[..., :width].permute(2, 0, 1).flatten(1).contiguous()
         self.bounds = torch.special.ndtri(self.shares.double().cumsum(0)[:-1].clamp_max(1 - 1e-9)).float()
         units = column_units(target)
-        rest = host_double(target - self.subspace.centre - scores @ self.subspace.outlet) / units
+        rest = host_double(target - self.subspace.centre - scores @ self.subspace.lift) / units
         rest *= (target != target[0]).any(0)
         variances, axes = principal_axes(rest, max(0, min(width, target.shape[1]) - scores.shape[1]) or 1)
         self.rest = ((axes * variances.sqrt()).T * units)[: max(0, width - scores.shape[1])].float().contiguous()

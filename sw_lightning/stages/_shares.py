@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 from sw_lightning.stages._batch import Batch
-from sw_lightning.stages._chain import Stage
 from sw_lightning.stages._linear import LEAST_STRETCHED_ROWS, GaussianStage
+from sw_lightning.stages._stage import Stage
 from sw_lightning.stages._subspace import Subspace, k_means, touching_groups
 
 _COMPONENTS, _MOST_ROWS, _ALIGNED_ROWS, _MOST_CLUSTERS, _CLUSTER_ROWS = 30, 1500, 300, 24, 40

@@ -10,9 +10,9 @@ from torch import Tensor
 from sw_lightning._common.checks import check_count
 from sw_lightning._common.numerics import orthonormalise, unit
 from sw_lightning.stages._batch import Batch
-from sw_lightning.stages._chain import Stage
 from sw_lightning.stages._columns import even_levels, interpolated, knots, quantiles
 from sw_lightning.stages._spread import discrepancy_after_spread
+from sw_lightning.stages._stage import Stage
 from sw_lightning.stages._subspace import Subspace
 from sw_lightning.transport import Matching, slice_costs
 

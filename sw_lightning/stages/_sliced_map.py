@@ -1,17 +1,17 @@
 """A nonlinear map that needs no training."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from sw_lightning._common.checks import Array, as_points, check_clouds, check_count
+from sw_lightning._common.names import matched_clouds, ordered_rows
 from sw_lightning._common.numerics import full_precision
 from sw_lightning._common.random import seeded
-from sw_lightning.files import matched_clouds
 from sw_lightning.stages._batch import Batch
-from sw_lightning.stages._chain import Chain
-from sw_lightning.stages._choice import BestOf
+from sw_lightning.stages._chain import BestOf, Chain
 from sw_lightning.stages._linear import GaussianStage, ShiftStage
 from sw_lightning.stages._sliced import SlicedStage
 from sw_lightning.stages._spread import SpreadStage
@@ -27,7 +27,7 @@ class SlicedMap:
     then fitted again to all rows but those with a far value.
 
     Args:
-        source: Shape (n, d). DataFrames are read as their files would be, and are matched by name.
+        source: Shape (n, d). A DataFrame's columns of numbers are matched by name.
         target: Shape (m, d).
         most_steps: The most steps, each along up to 16 directions.
         seed: Chooses where the search for directions starts.
@@ -41,7 +41,7 @@ class SlicedMap:
 
     def __init__(self, source: Array, target: Array, *, most_steps: int = 120, seed: int = 0) -> None:
         check_count("seed", seed, 0)
-        self._schema, clouds = matched_clouds(source=source, target=target)
+        self._columns, clouds = matched_clouds(source=source, target=target)
         source, target = (cloud.detach().cpu() for cloud in clouds)
         check_clouds(source, target)
         # Rows far from 0 would lose their detail in float32.
@@ -50,14 +50,14 @@ class SlicedMap:
         self._chain = Chain(
             [
                 BestOf([GaussianStage, ShiftStage, None]),
-                sliced := SlicedStage(most_steps),
+                partial(SlicedStage, most_steps),
                 BestOf([None, SpreadStage], 0.0),
             ]
         )
         with seeded(seed, "stages"):
             self._chain.fit(*rows.split())
             self._chain.refit(rows)
-        self.steps = len(sliced.directions)
+        self.steps = sum(len(stage.directions) for stage in self._chain if isinstance(stage, SlicedStage))
 
     def __call__(self, rows: Array) -> Tensor:
         """Map rows (n, d). The result has their dtype and device, the source's order of columns, and no gradient."""
@@ -68,9 +68,9 @@ class SlicedMap:
         return self._applied(self._chain.inverse, rows)
 
     def _applied(self, function: Callable[[Tensor], Tensor], rows: Array) -> Tensor:
-        rows = as_points("rows", self._schema.rows(rows)).detach()
-        if rows.shape[1] != self._schema.dim:
-            raise ValueError(f"the rows have {rows.shape[1]} features, and the map was fitted to {self._schema.dim}")
+        rows = as_points("rows", ordered_rows(rows, self._columns)).detach()
+        if rows.shape[1] != len(self._origin):
+            raise ValueError(f"the rows have {rows.shape[1]} features, and the map was fitted to {len(self._origin)}")
         with full_precision(self._origin.device):
             parts = [function((part.cpu() - self._origin).float()) + self._origin for part in rows.split(_ROWS_AT_ONCE)]
         return torch.cat(parts).to(rows.dtype).to(rows.device)

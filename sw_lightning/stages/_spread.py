@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from sw_lightning._common.gaussians import column_units
 from sw_lightning.stages._batch import Batch
-from sw_lightning.stages._chain import Stage
 from sw_lightning.stages._discrepancy import Discrepancy
+from sw_lightning.stages._stage import Stage
 from sw_lightning.stages._subspace import Subspace
 
 _ROUNDS, _LEAST_ROWS, _LEAST_PARTS, _MOST_BEND = 4, 50, 8, 0.3
@@ -39,6 +40,9 @@ class SpreadStage(Stage):
         for name in ("scales", "units", "laws"):
             self.register_buffer(name, torch.empty(0))
 
+    def arguments(self) -> dict[str, Any]:
+        return {"then": None if self.then is None else type(self.then).__name__}
+
     def fit(self, training: Batch, validation: Batch | None) -> bool:
         target = training.unweighted().target
         self.subspace.fit(target)
@@ -62,7 +66,7 @@ class SpreadStage(Stage):
         counts = torch.tensor([count, target.shape[1] - count]) >= _LEAST_PARTS
         middle, width = _middle_and_width(self._log_lengths(target)[0])
         # A rest that is only rounding has no length to speak of.
-        counts &= (width > 0) & (middle > (1e-3 * (self.subspace.outlet / self.units).norm()).log()).index_fill(
+        counts &= (width > 0) & (middle > (1e-3 * (self.subspace.lift / self.units).norm()).log()).index_fill(
             0, torch.tensor(0), True
         )
         self.laws[0] = _middle_and_width(self._log_lengths(source)[0])[0]
@@ -80,7 +84,7 @@ class SpreadStage(Stage):
 
     def _log_lengths(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         scores = self.subspace(rows)
-        inside = scores @ self.subspace.outlet
+        inside = scores @ self.subspace.lift
         rest = rows - self.subspace.centre - inside
         squares = torch.stack([(scores / self.scales).square().sum(1), (rest / self.units).square().sum(1)], dim=1)
         return squares.clamp_min(1e-30).log() / 2, inside, rest

@@ -35,12 +35,12 @@ class Subspace(nn.Module):
     """
 
     centre: Tensor
-    inlet: Tensor
-    outlet: Tensor
+    project: Tensor
+    lift: Tensor
 
     def __init__(self) -> None:
         super().__init__()
-        for name in ("centre", "inlet", "outlet"):
+        for name in ("centre", "project", "lift"):
             self.register_buffer(name, torch.empty(0))
 
     def fit(self, target: Tensor, most: int = _MOST_COMPONENTS, whitened: bool = True) -> None:
@@ -56,17 +56,17 @@ class Subspace(nn.Module):
         scales = variances ** (-whitening_power(rows.shape[1]) * whitened)
         scales /= (variances * scales.square()).mean().sqrt() * size
         self.centre = centre.float()
-        self.inlet, self.outlet = (
+        self.project, self.lift = (
             (axes * scales / units[:, None]).contiguous().float(),
             (axes / scales * units[:, None]).T.contiguous().float(),
         )
 
     def forward(self, rows: Tensor) -> Tensor:
-        return (rows - self.centre) @ self.inlet
+        return (rows - self.centre) @ self.project
 
     def moved(self, rows: Tensor, change: Tensor) -> Tensor:
         """``rows`` with their coordinates changed by this much, and the rest as it was."""
-        return rows + change @ self.outlet
+        return rows + change @ self.lift
 
 
 _ROUNDS = 10

@@ -56,7 +56,7 @@ def test_bad_folders_are_errors_and_never_the_demo(folder):
     with pytest.raises(FileNotFoundError, match="nowhere does not exist"):
         splits("nowhere")
     with pytest.raises(ValueError, match="3 features and the target has 4"):
-        splits(source=np.zeros((9, 3)), target=np.zeros((9, 4)))
+        CloudsDataModule(np.zeros((9, 3)), np.zeros((9, 4))).setup()
 
 
 def first_batches():

@@ -30,9 +30,9 @@ from sw_lightning import (
 )
 from sw_lightning.callbacks import DistanceMonitor, ESSFCallback
 from sw_lightning.color import Look
-from sw_lightning.datamodules import CloudsDataModule, _stream
-from sw_lightning.encoders import PCAEncoder
-from sw_lightning.modules import _shuffling
+from sw_lightning.datamodules import CloudsDataModule, _clouds
+from sw_lightning.modules import _session
+from sw_lightning.pictures import PCAEncoder
 from sw_lightning.slicers import slicer_names
 from sw_lightning.transport import _line
 
@@ -60,8 +60,8 @@ def simulated():
         return sim.DeviceTensor(_line.cpu_kernels().solve_in_place(a.host, b.host, on_host, *gradients))
 
     _line._solver_for = lambda kind: like_triton if kind == "sim" else solver_for(kind)
-    _shuffling._WATCHED_AT_FIRST = 0  # as after the first 50 steps
-    _stream._fits = lambda cloud, device: True
+    _session._WATCHED_AT_FIRST = 0  # as after the first 50 steps
+    _clouds._fits = lambda cloud, device: True
     if dist.get_world_size() > 1:
         sim.refuse_host_collectives()
     return sim

@@ -49,7 +49,7 @@ def test_each_stage_earns_its_place_on_two_humps():
 def test_the_network_moves_only_the_leading_components():
     x, y = (cloud * torch.arange(1, 101) ** -0.7 for cloud in humps(400, 100))
     module = fitted(x, y, 5).train()
-    change = (module.frame(x, module.network) - x).detach()
+    change = (module.coordinates(x, module.network) - x).detach()
     assert 8 <= torch.linalg.matrix_rank(change, rtol=1e-3) <= 400 // 25
 
 
@@ -168,18 +168,3 @@ def test_two_ranks_end_with_one_chain_like_one_process():
     first, second = on_ranks(translated, 2)
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     assert (first[0] - translated()[0]).abs().mean() < 0.15
-
-
-def test_framing_all_rows_once_trains_as_framing_each_batch_does(monkeypatch):
-    x, y = torch.randn(300, 4), torch.randn(260, 4).exp()
-
-    def weights():
-        torch.manual_seed(0)
-        module = ResidualTranslator(4, [8], preset="chain", shares="free", seed=0)
-        trainer(max_steps=5).fit(module, CloudsDataModule(x, y, batch_size=32))
-        return list(module.network.parameters())
-
-    monkeypatch.setattr("sw_lightning.modules._framed_rows._ROWS_AT_ONCE", 100)
-    once = weights()
-    monkeypatch.setattr("sw_lightning.datamodules._stream.RandomBatches.places_of", lambda *_: None)
-    torch.testing.assert_close(once, weights())

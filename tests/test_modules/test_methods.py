@@ -18,10 +18,10 @@ PAPER, STANDARD = TRANSLATOR_PRESETS["paper"], TRANSLATOR_PRESETS["standard"]
 X, Z = torch.randn(2, 400, 3, generator=torch.Generator().manual_seed(0))
 Y = (Z + 1.5 * torch.tanh(3 * Z)) * torch.tensor([1, 2, 4]) + 3
 WITHOUT = {
-    "start": {"frame": PAPER.frame},
-    "generator's start": {"frame": GENERATOR_PRESETS["paper"].frame},
-    "units": {"frame": PAPER.frame_for_own_network},
-    "generator's units": {"frame": GENERATOR_PRESETS["paper"].frame_for_own_network},
+    "start": {"coordinates": PAPER.coordinates},
+    "generator's start": {"coordinates": GENERATOR_PRESETS["paper"].coordinates},
+    "units": {"coordinates": PAPER.coordinates_for_own_network},
+    "generator's units": {"coordinates": GENERATOR_PRESETS["paper"].coordinates_for_own_network},
     "layer norm": {"network": STANDARD.with_features["network"]},
     "batch norm": {"network": STANDARD.network},
     "spread at the start": {"network": PAPER.network},
@@ -71,7 +71,7 @@ def test_taking_a_part_out_changes_the_trained_map(kind, preset, part):
 def test_the_chain_validates_a_running_mean_of_its_weights():
     module = ResidualTranslator(3, [4], preset="chain", seed=0)
     trainer(max_steps=8).fit(module, CloudsDataModule(X, Y, batch_size=32))
-    mean, live = (parameters_to_vector(one.parameters()) for one in (module.kept.mean, module.network))
+    mean, live = (parameters_to_vector(one.parameters()) for one in (module.best_weights.mean, module.network))
     assert 0 < (mean - live).norm() < 0.5 * live.norm()
 
 

@@ -106,7 +106,7 @@ def test_predicting_from_a_checkpoint():
     with pytest.raises(ValueError, match="your own network"):
         ResidualTranslator.load_from_checkpoint("a.ckpt")
     with pytest.raises(ValueError, match="ResidualTranslator, not of SWGenerator"):
-        SWGenerator.load_from_checkpoint("a.ckpt")
+        SWGenerator(6).on_load_checkpoint(torch.load("a.ckpt", weights_only=True))
 
 
 def test_rows_of_another_width_are_named():

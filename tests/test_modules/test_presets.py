@@ -59,10 +59,14 @@ def test_the_potentials_gradient_is_autograds():
 
 def test_validation_rows_are_in_no_batch_and_are_not_the_reported_ones():
     rows = torch.arange(700.0)[:, None]
-    data = CloudsDataModule(rows, rows, validation=0.1, steps_per_epoch=30)
-    loader = data.train_dataloader()
-    trained = {value for batch in loader for value in batch[1].flatten().tolist()}
-    groups = [trained, set(loader.validation[1].flatten().tolist()), set(data.target.held_out.flatten().tolist())]
+    data, trained = CloudsDataModule(rows, rows, validation=0.1, steps_per_epoch=30), set()
+    watch = LambdaCallback(on_train_batch_start=lambda _, __, batch, ___: trained.update(batch[1].flatten().tolist()))
+    module, validated = ResidualTranslator(1, [2], preset="standard"), set()
+    note = LambdaCallback(
+        on_train_start=lambda *_: validated.update(module._session.examples.validation.target[:, 0].tolist())
+    )
+    trainer(max_steps=30, callbacks=[watch, note]).fit(module, data)
+    groups = [trained, validated, set(data.target.held_out.flatten().tolist())]
     assert list(map(len, groups)) == [540, 60, 100] and len(set().union(*groups)) == 700
 
 
@@ -73,7 +77,9 @@ def test_training_that_only_harms_leaves_the_start_and_patience_ends_it():
     fitter, data = trainer(max_steps=1000, callbacks=[spoil]), CloudsDataModule(x, y)
     fitter.fit(module, data)
     assert fitter.global_step == 100 and module.kept_step == 0
-    torch.testing.assert_close(module.predict(x), GaussianMap(*fitter.train_dataloader.clouds)(x), atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        module.predict(x), GaussianMap(data.source.train, data.target.train)(x), atol=1e-4, rtol=0
+    )
     assert not torch.equal(module.train()(x), module.predict(x))
 
 

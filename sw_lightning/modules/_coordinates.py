@@ -2,12 +2,13 @@
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
-from sw_lightning._common.gaussians import Moments, SymmetricMap, fit_moments, whitening_power
-from sw_lightning.stages import Batch, Stage
+from sw_lightning._common.gaussians import Moments, SymmetricMap, column_units, fit_moments, whitening_power
+from sw_lightning.stages import Batch, Stage, Subspace
 
 
-class Frame(nn.Module):
+class Coordinates(nn.Module):
     """Places a network in a map. Rows become *standard*, the network moves those, and the loss has a view of them.
 
     Attributes:
@@ -34,7 +35,7 @@ class Frame(nn.Module):
     def fit(self, rows: Batch) -> None:
         raise NotImplementedError
 
-    def settle(self) -> None:
+    def read_buffers(self) -> None:
         """Before training, read from the buffers whatever a step would otherwise have to ask the device."""
 
     def standard_inputs(self, inputs: Tensor) -> Tensor:
@@ -64,25 +65,29 @@ class Frame(nn.Module):
         return self.moved(inputs, network)
 
 
-class FramedNetwork(Stage):
+class NetworkStage(Stage):
     name = "network"
 
-    def __init__(self, frame: Frame, network: nn.Module) -> None:
+    def __init__(self, coordinates: Coordinates, network: nn.Module) -> None:
         super().__init__()
-        self.frame, self.network = frame, network
+        self.coordinates, self.network = coordinates, network
 
     def forward(self, rows: Tensor) -> Tensor:
-        return self.frame(rows, self.network)
+        return self.coordinates(rows, self.network)
 
     def trace(self, rows: Tensor, context: Tensor | None = None) -> dict[str, Tensor]:
         def nothing(inputs: Tensor) -> Tensor:
-            return inputs.new_zeros(len(inputs), self.frame.widths[1])
+            return inputs.new_zeros(len(inputs), self.coordinates.widths[1])
 
-        start = {} if self.frame.start_name is None else {self.frame.start_name: self.frame(rows, nothing)}
+        start = (
+            {}
+            if self.coordinates.start_name is None
+            else {self.coordinates.start_name: self.coordinates(rows, nothing)}
+        )
         return start | super().trace(rows)
 
 
-class GaussianFrame(Frame):
+class GaussianCoordinates(Coordinates):
     """Standard rows are centred, in column units, and scaled so that the target's mean variance is 1.
 
     The loss sees them whitened, since uniform slices hardly notice narrow directions.
@@ -98,7 +103,7 @@ class GaussianFrame(Frame):
         self.register_buffer("units", torch.ones(dim))
         self.register_buffer("varies", torch.ones(dim))
         self.register_buffer("target_centre", torch.zeros(dim))
-        self.view, self.outlet = SymmetricMap(dim), SymmetricMap(dim)
+        self.view, self.lift = SymmetricMap(dim), SymmetricMap(dim)
 
     def fit(self, rows: Batch) -> None:
         self._take(fit_moments(rows.source, rows.target, weights=(rows.source_weights, rows.target_weights)))
@@ -110,7 +115,7 @@ class GaussianFrame(Frame):
         _assign(self.target_centre, moments.means[-1])
         view = moments.covariances[-1].whitening(whitening_power(len(self.units)))
         self.view.assign(view)
-        self.outlet.assign(view.power(-1))
+        self.lift.assign(view.power(-1))
 
     def standard_target(self, target: Tensor) -> Tensor:
         return (target - self.target_centre) / self.units
@@ -123,7 +128,7 @@ class GaussianFrame(Frame):
         return torch.addcmul(self.target_centre, moved, self.units * self.varies)
 
 
-class TranslatorFrame(GaussianFrame):
+class TranslatorCoordinates(GaussianCoordinates):
     """Starts at the Gaussian map."""
 
     source_centre: Tensor
@@ -131,23 +136,23 @@ class TranslatorFrame(GaussianFrame):
     def __init__(self, input_dim: int, dim: int) -> None:
         super().__init__(input_dim, dim)
         self.register_buffer("source_centre", torch.zeros(dim))
-        self.start, self.inlet = SymmetricMap(dim), SymmetricMap(dim)
+        self.start, self.project = SymmetricMap(dim), SymmetricMap(dim)
 
     def _take(self, moments: Moments) -> None:
         super()._take(moments)
         _assign(self.source_centre, moments.means[0])
         self.start.assign(moments.transport)
-        self.inlet.assign(moments.covariances[0].whitening(whitening_power(len(self.units))))
+        self.project.assign(moments.covariances[0].whitening(whitening_power(len(self.units))))
 
     def standard_inputs(self, inputs: Tensor) -> Tensor:
         return (inputs - self.source_centre) / self.units
 
     def moved(self, standard: Tensor, network: nn.Module) -> Tensor:
-        return self.start(standard) + self.outlet(network(self.inlet(standard)))
+        return self.start(standard) + self.lift(network(self.project(standard)))
 
 
-class PotentialFrame(TranslatorFrame):
-    """A gradient stays one only if its outlet is its inlet's transpose."""
+class PotentialCoordinates(TranslatorCoordinates):
+    """A gradient stays one only if its lift is its project's transpose."""
 
     def __init__(self, input_dim: int, dim: int) -> None:
         super().__init__(input_dim, dim)
@@ -156,12 +161,12 @@ class PotentialFrame(TranslatorFrame):
     def _take(self, moments: Moments) -> None:
         super()._take(moments)
         source = moments.covariances[0]
-        self.inlet.assign(source.whitening(0))
-        self.outlet.assign(source.whitening(0))
+        self.project.assign(source.whitening(0))
+        self.lift.assign(source.whitening(0))
         self.inverse.assign(moments.transport.power(-1))
 
 
-class GeneratorFrame(GaussianFrame):
+class GeneratorCoordinates(GaussianCoordinates):
     """Starts as the target's Gaussian, along as many principal axes as the noise has dimensions."""
 
     start: Tensor
@@ -181,10 +186,83 @@ class GeneratorFrame(GaussianFrame):
         _assign(self.start.zero_()[: len(factor)], factor if axes is None else factor @ axes.T)
 
     def moved(self, standard: Tensor, network: nn.Module) -> Tensor:
-        return standard @ self.start + self.outlet(network(standard))
+        return standard @ self.start + self.lift(network(standard))
 
 
 def _assign(buffer: Tensor, value: Tensor) -> None:
     buffer.copy_(value.to(buffer.dtype))
     if not buffer.isfinite().all():
         raise ValueError(f"the data's range does not fit in {buffer.dtype}; train in 32-bit or mixed precision")
+
+
+# In more, uniform slices are too weak a signal, and the later stages do better.
+_MOST_COMPONENTS = 32
+# How far past the training rows' coordinates the network and the loss look, as a share of their range.
+_MARGIN = 0.25
+
+
+class SubspaceCoordinates(Coordinates):
+    """The network moves rows, which earlier stages have brought near the target, in its leading components alone.
+
+    The network is built before their number is known, so the coordinates that are not needed stay 0. They are also
+    bounded, so that a far row neither dominates the loss nor gets a wild correction.
+    """
+
+    centre: Tensor
+    project: Tensor
+    lift: Tensor
+    bounds: Tensor
+    costs: Tensor
+    has_unit = uses_all = False
+
+    def __init__(self, input_dim: int, dim: int, most: int = _MOST_COMPONENTS) -> None:
+        width = min(dim, most)
+        super().__init__(width, width)
+        for name, shape in {
+            "centre": (dim,),
+            "project": (dim, width),
+            "lift": (width, dim),
+            "bounds": (2, width),
+            "costs": (width,),
+        }.items():
+            self.register_buffer(name, torch.zeros(shape))
+
+    def fit(self, rows: Batch) -> None:
+        source, target = rows.without_far_values().unweighted()[:2]
+        (subspace := Subspace()).fit(target, min(self.widths[0], _MOST_COMPONENTS))
+        unused = (0, self.widths[0] - len(subspace.lift))
+        low, high = subspace(torch.cat([source, target]).cpu().float()).aminmax(dim=0)
+        costs = (subspace.lift / column_units(target).float()).square().sum(1)  # these undo the whitening
+        self.uses_all = False
+        self.fitted.fill_(1)
+        self.costs.copy_(pad(costs / costs.mean().clamp_min(1e-30), unused))
+        self.centre.copy_(subspace.centre)
+        self.project.copy_(pad(subspace.project, unused))
+        self.lift.copy_(pad(subspace.lift.T, unused).T)
+        self.bounds.copy_(pad(torch.stack([low.lerp(high, -_MARGIN), high.lerp(low, -_MARGIN)]), unused))
+
+    def standard_inputs(self, inputs: Tensor) -> Tensor:
+        return ((inputs - self.centre) @ self.project).clamp(self.bounds[0], self.bounds[1])
+
+    def standard_target(self, target: Tensor) -> Tensor:
+        return self.standard_inputs(target)
+
+    def moved(self, standard: Tensor, network: nn.Module) -> Tensor:
+        change = network(standard)
+        return standard + (change if self.uses_all else change * (self.bounds[1] > self.bounds[0]))
+
+    def read_buffers(self) -> None:
+        self.uses_all = bool((self.bounds[1] > self.bounds[0]).all())
+
+    def move_costs(self) -> Tensor:
+        return self.costs
+
+    def forward(self, inputs: Tensor, network: nn.Module) -> Tensor:
+        if inputs.shape[1] != len(self.centre):  # a generator's noise, before its start has been fitted
+            inputs = pad(inputs, (0, len(self.centre) - inputs.shape[1]))
+        return inputs + network(self.standard_inputs(inputs)) @ self.lift
+
+
+def whole_width(input_dim: int, dim: int) -> SubspaceCoordinates:
+    """A network of the user's was built for d columns."""
+    return SubspaceCoordinates(input_dim, dim, dim)

@@ -1,0 +1,141 @@
+"""The rows that a module's stages are fitted to, and fitting them alike on every rank."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from sw_lightning._common import distributed as group
+from sw_lightning._common.loaders import Repeated
+from sw_lightning._common.modes import in_eval_mode
+from sw_lightning._common.numerics import full_precision
+from sw_lightning._common.random import derived_generator, seeded
+from sw_lightning.stages import Batch, Chain
+
+if TYPE_CHECKING:
+    from sw_lightning.modules._network import NetworkModule
+
+_MOST_READ_ROWS = 20_000
+_MOST_FITTED_ROWS = 50_000
+
+
+class Examples(NamedTuple):
+    """All rows that may be fitted to, those that batches are drawn from, and the others, if there are any."""
+
+    whole: Batch
+    training: Batch
+    validation: Batch | None = None
+
+
+def read_loader(loader: object, unpack: Callable[[Any], Batch]) -> Batch | None:
+    """Up to 20,000 rows of each cloud, alike on every rank. None if the loader cannot be read twice."""
+    if isinstance(rows := getattr(loader, "dataset", None), Batch):
+        return rows
+    parts = []
+    count = 0
+    for batch in _batches(loader):
+        parts.append(unpack(batch))
+        count += max(len(parts[-1].source), len(parts[-1].target))
+        if count >= _MOST_READ_ROWS:
+            break
+    return of_all_ranks(Batch.joined(*parts), _MOST_READ_ROWS) if parts else None
+
+
+def of_all_ranks(batch: Batch, most: int) -> Batch:
+    return batch.each(lambda rows: group.global_sample(rows, most)).without_weightless()
+
+
+def _batches(loader: object) -> Iterable[object]:
+    if isinstance(loader, Repeated):
+        return loader
+    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
+        return []
+    if loader.batch_size is None and loader.batch_sampler is not None:
+        return []
+    # In an order of its own, so that a sorted set gives a fair sample and the run's order is unchanged.
+    order = derived_generator("rows")
+    return DataLoader(loader.dataset, loader.batch_size, shuffle=True, collate_fn=loader.collate_fn, generator=order)
+
+
+class StageFitter:
+    """Fits what comes before and after a module's network. The first rank does it, so that all have the same stages."""
+
+    def __init__(self, module: "NetworkModule", examples: Examples) -> None:
+        self.module = module
+        self.examples = examples
+
+    def fit_start(self) -> None:
+        module = self.module
+        whole = self.examples.whole
+        if not all(cloud.isfinite().all() for cloud in whole[:2]):
+            raise ValueError("the training rows hold NaN or infinite values; remove or fill them")
+        if module.before.plan:
+            self._fit(module.before, Chain())
+            whole = self.left_by(module.before, whole, "whole")
+        started = time.perf_counter()
+        module.coordinates.fit(whole)
+        if module.coordinates.start_name:
+            self.count_seconds({module.coordinates.start_name: time.perf_counter() - started})
+        for buffer in module.coordinates.buffers() if self._has_ranks else []:
+            torch.distributed.broadcast(buffer, 0)  # eigenvectors may differ between machines
+
+    def fit_end(self) -> None:
+        """The validation rows have then done their work, so every stage may learn from them."""
+        module = self.module
+        if not (module.before.plan or module.after.plan):
+            return
+        module.after.forget()
+        with in_eval_mode(module):
+            earlier = Chain(fitted=[*module.before, module.network_stage()])
+        self._fit(module.after, earlier)
+        self._refit(module.before, Chain())
+        with in_eval_mode(module):
+            earlier = Chain(fitted=[*module.before, module.network_stage()])
+        self._refit(module.after, earlier)
+
+    def left_by(self, chain: Chain, rows: Batch, purpose: str) -> Batch:
+        """What ``chain`` leaves of rows, as float32 on the CPU."""
+        rows = self.module.with_inputs(rows.sample(_MOST_FITTED_ROWS), purpose)
+        with in_eval_mode(self.module):
+            moved = chain.advance(rows.each(lambda part: part.to(self.module.coordinates.unit)))
+        return moved.each(lambda part: part.cpu().float())
+
+    def count_seconds(self, seconds: dict[str, float]) -> None:
+        total = self.module._progress.seconds
+        for name, taken in seconds.items():
+            total[name] = total.get(name, 0.0) + taken
+
+    def _fit(self, chain: Chain, earlier: Chain) -> None:
+        with self._on_first_rank(chain) as seconds:
+            if seconds is not None:
+                _, training, validation = self.examples
+                if validation is None:
+                    training, validation = training.split()
+                training = self.left_by(earlier, training, "training")
+                seconds |= chain.fit(training, validation and self.left_by(earlier, validation, "validation"))
+
+    def _refit(self, chain: Chain, earlier: Chain) -> None:
+        with self._on_first_rank(chain) as seconds:
+            if seconds is not None:
+                seconds |= chain.refit(self.left_by(earlier, self.examples.whole, "whole"))
+
+    @property
+    def _has_ranks(self) -> bool:
+        return group.world_size() > 1 and self.module._trainer is not None
+
+    @contextmanager
+    def _on_first_rank(self, chain: Chain) -> Iterator[dict[str, float] | None]:
+        """Yields a dict for the seconds on the first rank, and None on the others, which then get its ``chain``."""
+        seconds: dict[str, float] = {}
+        with in_eval_mode(self.module), seeded(self.module.seed, "stages"), full_precision(torch.device("cpu")):
+            yield None if self._has_ranks and group.rank() else seconds
+        if self._has_ranks:
+            shared: list[Any] = [seconds, chain.cpu().state_dict()]
+            torch.distributed.broadcast_object_list(shared, 0)
+            seconds = shared[0]
+            chain.load_state_dict(shared[1])
+        self.count_seconds(seconds)
+        chain.to(self.module.coordinates.unit).train(self.module.training)
