@@ -70,7 +70,12 @@ nav:
       - trained: reference/trained.md
       - files: reference/files.md
       - datamodules: reference/datamodules.md
-      - encoders: reference/encoders.md
+      - settings: reference/settings.md
+      - reports: reference/reports.md
+      - comparison: reference/comparison.md
+      - harmonize: reference/harmonize.md
+      - tables: reference/tables.md
+      - pictures: reference/pictures.md
       - color: reference/color.md
       - transport: reference/transport.md
       - theory: reference/theory.md

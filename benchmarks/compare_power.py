@@ -14,8 +14,8 @@ from torch import Tensor
 
 from sw_lightning import compare, sliced_wasserstein
 from sw_lightning.datamodules import Labelled, open_labelled
-from sw_lightning.encoders import PCAEncoder, encode_pictures, pretrained_encoder
 from sw_lightning.labelled import compare_labelled
+from sw_lightning.pictures import PCAEncoder, encode_pictures, pretrained_encoder
 
 PARTS = ("alarms", "power", "cost", "cats")
 LEVEL, PERMUTATIONS, SPLITS, DRAWS, ROWS = 0.05, 199, 200, 60, 300

@@ -19,35 +19,20 @@ import numpy as np
 import pandas as pd
 import torch
 from _batches import clusters, combat, sites
-from _common import fit, in_parallel, parser, print_table, silence
+from _common import in_parallel, parser, print_table, silence
 from map_quality import HELD_OUT, clothes
 from sklearn.decomposition import PCA
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import balanced_accuracy_score
 
 from sw_lightning import GaussianMap, Harmonizer, Translator, c2st
-from sw_lightning.callbacks import ESSFCallback
-from sw_lightning.datamodules import CloudsDataModule
 from sw_lightning.metrics import apart, batch_share, kept_share
 
 Found = dict[str, tuple[float, ...]]
 
 
 def translator(source: Any, target: Any, seed: int, **settings: Any) -> Any:
-    """What ``Translator`` trains, without the time that its report takes."""
-    estimator = Translator(seed=seed, **settings).settled()
-    data = CloudsDataModule(
-        source,
-        target,
-        batch_size=estimator.batch_size or 2,
-        held_out=1e-9,
-        seed=seed,
-        steps_per_epoch=10**4,
-        keep=estimator.keep,
-    )
-    module = estimator.build_module(data.schema.dim, keep=data.schema.kept)
-    fit(module, data, module.method.steps, [ESSFCallback()])
-    return module
+    return Translator(seed=seed, held_out=1e-9, progress=False, **settings).fit(source, target)
 
 
 def held_out(count: int, seed: int) -> np.ndarray:
@@ -137,13 +122,14 @@ def pair(folder: Path, name: str, seed: int) -> Found:
 
     def moved(function: Callable[[Any], Any]) -> np.ndarray:
         rows = features(table).copy()
-        rows[is_source] = function(table[is_source])
+        result = function(table[is_source])
+        rows[is_source] = features(result) if isinstance(result, pd.DataFrame) else result
         return rows
 
     methods = all_batches(table, held, seed, None) | {
         "Gaussian map": lambda: moved(GaussianMap(source, target)),
-        "Ours": lambda: moved(translator(source, target, seed, shares="free").predict),
-        "Ours, with keep": lambda: moved(translator(source, target, seed, keep=["kind"]).predict),
+        "Ours": lambda: moved(translator(source, target, seed, shares="free").transform),
+        "Ours, with keep": lambda: moved(translator(source, target, seed, keep=["kind"]).transform),
     }
     return timed(methods, who_changed(table, held, [name]))
 
@@ -185,7 +171,7 @@ def faces(folder: Path, name: str, seed: int) -> Found:
     methods = {
         "Nothing": lambda: features(new),
         "Gaussian map": lambda: GaussianMap(source, target)(new),
-        "Ours, with keep": lambda: translator(source, target, seed, keep=["kind"]).predict(new),
+        "Ours, with keep": lambda: features(translator(source, target, seed, keep=["kind"]).transform(new)),
     }
     real = 100 * balanced_accuracy_score(table.kind[old & held], judge.predict(features(table[old & held])))
     return timed(methods, lambda moved: (100 * balanced_accuracy_score(new.kind, judge.predict(moved)),)) | {
@@ -206,8 +192,8 @@ def halves(folder: Path, name: str, seed: int) -> Found:
     methods = {
         "Nothing": lambda: x[held],
         "Gaussian map": lambda: GaussianMap(x[~held], y[~held])(x[held]),
-        "Equal shares": lambda: translator(x[~held], y[~held], seed).predict(x[held]),
-        "Ours": lambda: translator(x[~held], y[~held], seed, shares="free").predict(x[held]),
+        "Equal shares": lambda: translator(x[~held], y[~held], seed).transform(x[held]),
+        "Ours": lambda: translator(x[~held], y[~held], seed, shares="free").transform(x[held]),
     }
     return timed(methods, lambda moved: (100 * (c2st(moved, y[held]) or [np.nan])[0],))
 

@@ -27,8 +27,8 @@ from sw_lightning import GaussianMap, ResidualTranslator, load
 from sw_lightning._common.figures import labelled_grid
 from sw_lightning._common.paths import cache_folder, replacing
 from sw_lightning.datamodules import open_labelled
-from sw_lightning.encoders import PCAEncoder
 from sw_lightning.metrics import baselines
+from sw_lightning.pictures import PCAEncoder
 from sw_lightning.recipes import ffhq_generate, ffhq_translate
 
 TASKS = {

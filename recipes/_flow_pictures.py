@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw
 from torch import Tensor
 
 from sw_lightning._common.figures import image_grid, looks_like_images, new_figure, principal_plane, thinned
-from sw_lightning.recipes._run import Run
+from sw_lightning._runs._run import Run
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

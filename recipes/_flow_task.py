@@ -1,21 +1,24 @@
 """What the particle-flow and colour recipes share with each other and with the sweep."""
 
+from copy import copy
 from typing import Any
 
 import torch
-from jsonargparse import ArgumentParser
 from torch import Tensor
 
 from sw_lightning import ParticleFlow, sliced_wasserstein
 from sw_lightning._common.random import derived_generator
+from sw_lightning._common.settings import ColumnChoice, converted
+from sw_lightning._runs._arguments import loss_arguments, optimizer_arguments
 from sw_lightning._runs._messages import say
-from sw_lightning._runs._options import Options, loss_arguments, optimizer_arguments
-from sw_lightning._runs._training import rate_results, train
+from sw_lightning._runs._run import Run
+from sw_lightning._runs._training import rate_results, resolve_devices, train
 from sw_lightning.callbacks import ESSFCallback, FlowMonitor
-from sw_lightning.datamodules import TOY_SHAPES, FlowDataModule, ImageFlowDataModule, ToyFlowDataModule, open_labelled
+from sw_lightning.datamodules import FlowDataModule, ImageFlowDataModule, ToyFlowDataModule, open_labelled
+from sw_lightning.recipes import _flags as flags
 from sw_lightning.recipes._flow_pictures import curve_figure
-from sw_lightning.recipes._options import column_choice
-from sw_lightning.recipes._run import Run
+from sw_lightning.recipes._start import settings_of
+from sw_lightning.settings import LossSettings
 from sw_lightning.slicers import span_basis
 from sw_lightning.theory import column_units
 from sw_lightning.transport import wasserstein_bound
@@ -28,27 +31,11 @@ _MOST_SPAN_WORK = 10**11
 _COLUMN_RATIO = 4.0
 
 
-def add_flow_flags(parser: ArgumentParser) -> None:
-    parser.add_argument("--shape", type=str, default="swiss-roll", help=f"the built-in target: {', '.join(TOY_SHAPES)}")
-    parser.add_argument("--dim", type=int, default=2, help="the dimension that the shape is embedded in")
-    parser.add_argument("--points", type=int | None, help="points on each side: 300 for a shape, 50 for images")
-    parser.add_argument("--images", type=str | None, help="flow images of this labelled file, folder or data set")
-    parser.add_argument("--source-class", type=str | None, help="the class to start from; by default noise")
-    parser.add_argument("--target-class", type=str | None, help="the class to flow to; by default any")
-    parser.add_argument("--source-weights", type=str | None, help="a file with one weight for each source point")
-    parser.add_argument("--target-weights", type=str | None, help="the same for the target")
-    parser.add_argument("--target-batch-size", type=int | None, help="target points for each update; by default all")
-    parser.add_argument("--raw-units", action="store_true", help="do not rescale your columns, whatever their spreads")
-    parser.add_argument(
-        "--convention", choices=["mean", "paper"], default="mean", help="paper: the root of the sum cost"
-    )
-
-
-def essf_callbacks(options: Options) -> list[ESSFCallback]:
+def essf_callbacks(options: LossSettings) -> list[ESSFCallback]:
     return [] if options.no_essf else [ESSFCallback()]
 
 
-def flow_data(options: Options) -> FlowDataModule:
+def flow_data(options: flags.FlowFlags) -> FlowDataModule:
     if options.source or options.target:
         if not (options.source and options.target) or options.images:
             raise ValueError("give both --source and --target, and no --images with them")
@@ -57,38 +44,37 @@ def flow_data(options: Options) -> FlowDataModule:
             options.target,
             options.source_weights,
             options.target_weights,
-            choice=column_choice(options),
+            choice=converted(options, ColumnChoice),
         )
     if options.source_weights or options.target_weights:
         raise ValueError("weights are for your own points; give --source and --target too")
     count = {} if options.points is None else {"count": options.points}
     if options.images:
-        images = open_labelled(options.images, download=options.download, image_size=options.get("image_size"))
+        images = open_labelled(options.images, download=options.download, image_size=options.image_size)
         return ImageFlowDataModule(images, options.source_class, options.target_class, seed=options.seed, **count)
     if options.source_class or options.target_class:
         raise ValueError("classes are chosen from an image set; give --images too, such as --images digits")
     return ToyFlowDataModule(options.shape, options.dim, seed=options.seed, **count)
 
 
-def build_flow(options: Options, data: FlowDataModule, **settings: Any) -> ParticleFlow:
+def build_flow(options: LossSettings, data: FlowDataModule, **settings: Any) -> ParticleFlow:
     """With no slicer given, the flow slices inside the clouds' span if that has at most half the dimensions."""
-    chosen = options.clone()
+    chosen = copy(options)
     chosen.slicer = options.slicer or "sw"
     rows, dim = len(data.source) + len(data.target), data.source.shape[1]
     clouds = [data.source, data.target]
-    if options.source and not options.get("raw_units", True) and len(data.row_shape) == 1:
+    if isinstance(options, flags.FlowFlags):
+        settings |= {name: getattr(options, name) for name in ("target_batch_size", "convention", "tolerance")}
+    if isinstance(options, flags.FlowFlags) and options.source and not options.raw_units and len(data.row_shape) == 1:
         units = column_units(*clouds, ratio=_COLUMN_RATIO).float()
         if (units != 1).any():
             settings["column_units"], clouds = units, [cloud / units for cloud in clouds]
-    wants_span = (options.slicer or "subspace").lower() == "subspace" and not options.slicer_options
+    wants_span = str(options.slicer or "subspace").lower() == "subspace" and not options.slicer_options
     if wants_span and rows * dim * min(rows, dim) <= _MOST_SPAN_WORK:
         # Particles never leave the span that they start in, so it is found once.
         basis = span_basis(clouds[0], clouds[1])
         if options.slicer or 2 * basis.shape[1] <= dim:
             chosen.slicer, chosen.slicer_options = "subspace", {"basis": basis}
-    for name in ("target_batch_size", "convention", "tolerance"):
-        if name in options:
-            settings[name] = options[name]
     return ParticleFlow(
         data.source,
         source_weights=data.source_weights,
@@ -107,9 +93,13 @@ def flow_distances(data: FlowDataModule, particles: Tensor) -> dict[str, float]:
     return {"w2": wasserstein_bound(particles, target, block=block, **weights), "sw2": sw2.item()}
 
 
-def train_flow(run: Run, data: FlowDataModule) -> tuple[Tensor, FlowMonitor, dict[str, Any]] | None:
+def train_flow(
+    options: LossSettings, run: Run, data: FlowDataModule
+) -> tuple[Tensor, FlowMonitor, dict[str, Any]] | None:
     """Run the flow, and return its particles, its monitor and the summary's figures. None on ranks other than 0."""
-    flow = build_flow(run.options, data)
+    resolve_devices(options)
+    run.settings = settings_of(options)  # type: ignore[arg-type]
+    flow = build_flow(options, data)
     slicer, basis = flow.hparams["slicer"], flow.hparams["slicer_options"].get("basis")
     if isinstance(basis, torch.Tensor):
         say(f"Slicing inside the clouds' span, {basis.shape[1]} of {len(basis)} dimensions; --slicer sw uses all.")
@@ -118,7 +108,7 @@ def train_flow(run: Run, data: FlowDataModule) -> tuple[Tensor, FlowMonitor, dic
     run.record.columns = data.columns
     quick = len(data.source) * len(data.target) <= _QUICK_PAIRS
     monitor = FlowMonitor(lambda particles: flow_distances(data, particles), growth=1.5 if quick else 30)
-    trainer = train(run, run.options, flow, data, [*essf_callbacks(run.options), monitor])
+    trainer = train(flow, data, options, [*essf_callbacks(options), monitor], run)
     if not trainer.is_global_zero:
         return None
     if flow.converged:

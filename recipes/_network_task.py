@@ -1,133 +1,127 @@
 """What the translator and generator recipes share with each other and with the sweep."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
-from jsonargparse import ArgumentParser
+import torch
 from torch import Tensor
 
-from sw_lightning._common.checks import Array
-from sw_lightning._runs._files import CONFIG, DECODER, read_config
+from sw_lightning._common.checks import Array, as_tensor, choose
+from sw_lightning._common.figures import image_grid
+from sw_lightning._common.settings import converted
+from sw_lightning._runs._arguments import import_object
 from sw_lightning._runs._messages import is_first_rank
-from sw_lightning._runs._options import Options, import_object
-from sw_lightning.datamodules import CloudsDataModule, FFHQLatentsDataModule
-from sw_lightning.encoders import Encoder, PCAEncoder, encode_pictures
-from sw_lightning.estimators import Synthesizer, Translator
-from sw_lightning.modules import TRANSLATOR_PRESETS
-from sw_lightning.recipes._options import add_encoder_flags, add_image_size_flag, column_choice
+from sw_lightning._runs._run import Run
+from sw_lightning.callbacks import SamplePictures
+from sw_lightning.datamodules import FFHQLatentsDataModule
+from sw_lightning.estimators import Synthesizer, TrainingData, Translator
+from sw_lightning.formats import CONFIG, DECODER, open_run, read_config
+from sw_lightning.pictures import Encoder, PCAEncoder, encode_pictures
+from sw_lightning.recipes import _flags as flags
+from sw_lightning.recipes._console import console
 from sw_lightning.recipes._pictures import files_in, is_folder, make_encoder
-from sw_lightning.recipes._run import Run
-from sw_lightning.trained import SavedRun
+from sw_lightning.recipes._start import start
+from sw_lightning.trained import encoder_of
 
 
-def add_network_flags(parser: ArgumentParser) -> None:
-    parser.add_argument("--data", type=str | None, help="a folder with latents.npy, gender.npy and age.npy")
-    parser.add_argument("--download", action="store_true", help="fetch the FFHQ latents, to --data if it is given")
-    # Released command lines could shorten it to --mi, which --missing would now make ambiguous.
-    parser.add_argument("--mirror", "--mi", type=str | None, help="a URL to fetch them from, in place of Google Drive")
-    parser.add_argument("--held-out", type=float, default=1 / 7, help="the share of the rows kept for evaluation")
-    parser.add_argument(
-        "--preset",
-        choices=["auto", *TRANSLATOR_PRESETS],
-        default="auto",
-        help="chain, the default, keeps the stages that help; standard adds a network to the Gaussian map; "
-        "optimal moves rows least; "
-        "small and paper are the paper's method",
-    )
-    parser.add_argument("--batch-size", type=int | None, help="the global batch, over all devices")
-    parser.add_argument("--hidden", type=int, nargs="+", help="the network's hidden widths")
+def estimator_for(options: flags.LatentFlags, task: str) -> Translator | Synthesizer:
+    return converted(options, Synthesizer) if task == "generate" else converted(options, Translator)
 
 
-def add_report_flags(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--patience", type=int | None, help="stop after this many validations, 100 steps apart, with no gain"
-    )
-    parser.add_argument(
-        "--demo",
-        choices=["clusters", "gaussian"],
-        default="clusters",
-        help="the synthetic latents that stand in for data",
-    )
-    parser.add_argument("--eval-every", type=int | None, help="steps between evaluations and checkpoints")
-    parser.add_argument("--decoder", type=str | None, help="module:function from latents to images, or a decoder.npz")
-    parser.add_argument("--decoder-range", type=float, nargs=2, default=[0.0, 1.0], help="its black and its white")
-    add_encoder_flags(parser, "pca")
-    add_image_size_flag(parser)
-
-
-def estimator_for(options: Options, task: str) -> Translator | Synthesizer:
-    kind = Synthesizer if task == "generate" else Translator
-    return kind(**{name: options[name] for name in kind().get_params() if name in options})
-
-
-def network_data(options: Options, task: str, **given: Any) -> CloudsDataModule:
-    """The user's own clouds, or else latents in the FFHQ layout."""
-    clouds = {"source": None if task == "generate" else options.source, "target": options.target} | given
-    settings = {"held_out": options.held_out, "choice": column_choice(options), "keep": options.get("keep")}
-    data = CloudsDataModule(**clouds, **settings)
-    if all(cloud is None for cloud in clouds.values()):
-        data = FFHQLatentsDataModule(
+def network_data(options: flags.LatentFlags, task: str, demo: str = "gaussian") -> TrainingData:
+    """The user's own files, or else latents in the FFHQ layout."""
+    estimator = estimator_for(options, task)
+    sides = ["target"] if task == "generate" else ["source", "target"]
+    files = {side: getattr(options, side) for side in sides if getattr(options, side)}
+    if not files:
+        latents = FFHQLatentsDataModule(
             options.data,
             task,
             download=options.download,
             mirror=options.mirror,
-            demo=options.get("demo", "gaussian"),
-            **settings,
+            demo=demo,
+            held_out=options.held_out,
         )
-    elif (options.data and not given) or options.download:
+        if is_first_rank():
+            latents.prepare_data()
+        return estimator.read(latents)
+    if options.data or options.download:
         raise ValueError("give either --data (or --download), or your own --source and --target, not both")
-    elif clouds["target"] is None or (clouds["source"] is None and task != "generate"):
-        raise ValueError(
-            f"the {'target' if clouds['target'] is None else 'source'} is missing; give --source and --target"
-        )
-    if is_first_rank():
-        data.prepare_data()
-    data.setup()
-    return data
+    _check_both(sides, list(files))
+    return estimator.read(files)
 
 
-def train_network(run: Run, task: str) -> None:
-    estimator = estimator_for(run.options, task)
-    estimator.settled()  # a bad flag fails before the data is read
-    data, encoder = _data_and_encoder(run, task)
+def _check_both(needed: Sequence[str], present: Sequence[str]) -> None:
+    for side in set(needed) - set(present):
+        raise ValueError(f"the {side} is missing; give --source and --target")
+
+
+@console()
+def train_network(kind: type[flags.Translate | flags.Generate], arguments: Sequence[str] | None) -> None:
+    outputs = Translator.outputs if kind is flags.Translate else Synthesizer.outputs
+    options, run = start(kind, arguments, [*outputs, DECODER], may_change=["samples"])
+    task = (
+        choose("task", options.task, ("m2f", "f2m", "a2c", "c2a"))
+        if isinstance(options, flags.Translate)
+        else "generate"
+    )
+    estimator = estimator_for(options, task)
+    estimator.resolve_defaults()  # a bad flag fails before the data is read
+    data, encoder = _data_and_encoder(options, run, task)
+    run.record.columns = data.schema.columns
+    black, white = options.decoder_range
+    source = data.source and data.source.held_out
+    decoder = _decoder(options, encoder)
+    if decoder is not None:
+        with torch.no_grad():
+            image_grid(as_tensor(decoder(data.target.held_out[:2])), 2)  # one that does not fit fails now
+    pictures = SamplePictures(source, data.target.held_out, decoder, (black, white))
+
+    _, results = estimator.train(data, run, [] if options.logger == "none" else [pictures])
+    if not is_first_rank():
+        return
     if isinstance(encoder, PCAEncoder):
-        run.at_begin(DECODER, encoder.save)
-    estimator.fit(data, run=run, decoder=_decoder(run.options, encoder), decoder_range=run.options.decoder_range)
+        with run.writing(DECODER) as partial:
+            encoder.save(partial)
+    run.save_arrays("held_out.npz", **{side: rows.numpy() for side, rows in data.held_out_rows.items()})
+    if source is not None:
+        translated = estimator.module_.predict(source, data.context("source").held_out)
+        if "source" in data.missing:
+            translated = translated.masked_fill(data.missing["source"].held_out, torch.nan)
+        run.save_array("translated.npy", translated)
+    if (images := pictures.images(estimator.module_)) is not None:
+        run.save_image("images.png", images)
+    estimator.save_report(run)
+    run.finish(data.name, results, str(estimator.report_))
 
 
-def _data_and_encoder(run: Run, task: str) -> tuple[CloudsDataModule, Encoder | None]:
-    options = run.options
-    given = {side: options[side] for side in ("source", "target") if options.get(side)}
-    if (
-        task == "generate"
-        and not given
-        and is_folder(options.data)
-        and not options.download
-        and not any(Path(options.data).expanduser().glob("*.npy"))
-    ):
-        given = {"target": options.data}
-    elif options.data or not any(map(is_folder, given.values())):
-        if options.encoder.lower() != "pca":
+def _data_and_encoder(options: flags.NetworkFlags, run: Run, task: str) -> tuple[TrainingData, Encoder | None]:
+    folders = {side: getattr(options, side) for side in ("source", "target") if getattr(options, side)}
+    has_pictures = is_folder(options.data) and not any(Path(str(options.data)).expanduser().glob("*.npy"))
+    if task == "generate" and has_pictures and not (folders or options.download):
+        folders = {"target": options.data}
+    elif options.data or not any(map(is_folder, folders.values())):
+        if str(options.encoder).lower() != "pca":
             raise ValueError(
                 "--encoder is for folders of pictures; give them as --source and --target, or leave it out"
             )
-        return network_data(options, task), None
-    if not all(map(is_folder, given.values())):
+        return network_data(options, task, options.demo), None
+    if not all(map(is_folder, folders.values())):
         raise ValueError("only one of --source and --target is a folder of pictures; give two folders, or two files")
-    files = {side: files_in(folder) for side, folder in given.items()}
+    _check_both(["target"] if task == "generate" else ["source", "target"], list(folders))
+    files = {side: files_in(folder) for side, folder in folders.items()}
     if run.resumed and (run.folder / DECODER).exists():
         encoder: Encoder = PCAEncoder.read(run.folder / DECODER)
     else:
         encoder = make_encoder(options, [path for paths in files.values() for path in paths])
     run.record.picture_shape = list(encoder.shape)
     latents = {side: encode_pictures(paths, encoder, is_first_rank()) for side, paths in files.items()}
-    data = network_data(options, task, **latents)
-    data.name = f"{' to '.join(given.values())}, as {options.encoder} encodes them"
+    data = estimator_for(options, task).read(dict(latents))
+    data.name = f"{' to '.join(folders.values())}, as {options.encoder} encodes them"
     return data, encoder
 
 
-def _decoder(options: Options, encoder: Encoder | None) -> Callable[[Tensor], Array] | None:
+def _decoder(options: flags.NetworkFlags, encoder: Encoder | None) -> Callable[[Tensor], Array] | None:
     if options.decoder is not None:
         return (
             PCAEncoder.read(options.decoder).decode
@@ -138,5 +132,5 @@ def _decoder(options: Options, encoder: Encoder | None) -> Callable[[Tensor], Ar
         if (beside := Path(options.data) / DECODER).exists():
             encoder = PCAEncoder.read(beside)
         elif read_config(Path(options.data) / CONFIG) is not None:
-            encoder = SavedRun(options.data).encoder()
+            encoder = encoder_of(open_run(options.data))
     return encoder.decode if encoder is not None and encoder.decodes else None

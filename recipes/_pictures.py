@@ -8,9 +8,10 @@ from torch import Tensor
 
 from sw_lightning._common.checks import check_count
 from sw_lightning._common.random import derived_generator, sample_rows
-from sw_lightning._runs._options import Options, chosen_device
-from sw_lightning.encoders import Encoder, PCAEncoder, pretrained_encoder, read_pictures
-from sw_lightning.files import picture_files, read_photo
+from sw_lightning._runs._arguments import chosen_device
+from sw_lightning.files import picture_files, read_photo, read_pictures
+from sw_lightning.pictures import Encoder, PCAEncoder, pretrained_encoder
+from sw_lightning.recipes import _flags as flags
 
 _LARGEST_KEPT_SIDE, _SIDE = 128, 64
 _FITTED_PICTURES = 5000
@@ -24,7 +25,7 @@ def files_in(folder: str) -> list[Path]:
     return [Path(folder).expanduser() / name for name in picture_files(folder)]
 
 
-def picture_side(options: Options, paths: Sequence[Path]) -> int | None:
+def picture_side(options: flags.EncoderFlags, paths: Sequence[Path]) -> int | None:
     """--image-size, or else None for small pictures of one size, which are kept as they are, and 64 for others."""
     if options.image_size is not None:
         check_count("--image-size", options.image_size)
@@ -33,9 +34,9 @@ def picture_side(options: Options, paths: Sequence[Path]) -> int | None:
     return None if len(shapes) == 1 and max(shapes.pop()) <= _LARGEST_KEPT_SIDE else _SIDE
 
 
-def make_encoder(options: Options, pictures: Sequence[Path] | Tensor) -> Encoder:
+def make_encoder(options: flags.EncoderFlags, pictures: Sequence[Path] | Tensor) -> Encoder:
     """The model that ``--encoder`` names, or principal components of up to 5,000 of the files, or of all the images."""
-    if options.encoder.lower() != "pca":
+    if options.encoder and options.encoder.lower() != "pca":
         return pretrained_encoder(options.encoder, options.image_size, chosen_device(options))
     check_count("--dim", options.dim)
     if not isinstance(pictures, Tensor):

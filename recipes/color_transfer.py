@@ -5,37 +5,21 @@ from collections.abc import Sequence
 from PIL import ImageOps
 
 from sw_lightning._common.checks import check_positive, check_strength
-from sw_lightning._runs._training import settle_devices
 from sw_lightning.color import Look
 from sw_lightning.datamodules import ColorCloudDataModule
+from sw_lightning.recipes import _flags as flags
 from sw_lightning.recipes._console import console
 from sw_lightning.recipes._flow_pictures import side_by_side
 from sw_lightning.recipes._flow_task import CURVE, flow_distances, train_flow
-from sw_lightning.recipes._options import add_slicer_flags, add_training_flags, base_parser
-from sw_lightning.recipes._run import Run
+from sw_lightning.recipes._start import start
 
 _PREVIEW = (1200, 480)
 
 
 @console()
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = base_parser("color", __doc__)
-    parser.add_argument("--source", type=str | None, help="the picture to recolour")
-    parser.add_argument("--target", type=str | None, help="the picture whose colours it takes")
-    parser.add_argument("--strength", type=float, default=1.0, help="from 0, no change, to 1")
-    parser.add_argument("--smoothing", type=float, default=12.0, help="levels over which near colours move alike")
-    parser.add_argument("--keep-luminance", action="store_true", help="change each pixel's hue and saturation only")
-    parser.add_argument("--colors", type=int, default=3000, help="k-means colours of each picture; 0 keeps all")
-    parser.add_argument("--equal-weights", action="store_true", help="ignore the pixel counts, as the paper does")
-    add_slicer_flags(parser)
-    add_training_flags(parser, steps=5000)
-    run = Run(
-        parser,
-        arguments,
-        ["result.png", "side_by_side.png", *CURVE],
-        may_change=["strength", "smoothing", "keep_luminance"],
-    )
-    options = run.options
+    outputs = ["result.png", "side_by_side.png", *CURVE]
+    options, run = start(flags.Color, arguments, outputs, may_change=["strength", "smoothing", "keep_luminance"])
     check_strength(options.strength)
     check_positive("smoothing", options.smoothing)
     data = ColorCloudDataModule(
@@ -45,8 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         equal_weights=options.equal_weights,
         seed=options.seed,
     )
-    settle_devices(options)
-    if (finished := train_flow(run, data)) is not None:
+    if (finished := train_flow(options, run, data)) is not None:
         particles, _, results = finished
         look = Look.fit(data.source, particles, data.source_weights, options.smoothing)
         result = look(data.source_photo, options.strength, options.keep_luminance)

@@ -9,23 +9,18 @@ import torch
 from torch import Tensor
 
 from sw_lightning._common.figures import labelled_grid, literal, looks_like_images, new_figure
+from sw_lightning._common.names import shortened
+from sw_lightning._common.settings import ColumnChoice, converted
 from sw_lightning._runs._messages import is_first_rank
-from sw_lightning._runs._options import Options
+from sw_lightning.comparison import Comparison, compare_rows
 from sw_lightning.datamodules import open_labelled
-from sw_lightning.encoders import encode_pictures, read_pictures
-from sw_lightning.files import Rows, Sheet, read_sheets, shortened
-from sw_lightning.metrics import Comparison, compare_sheets
+from sw_lightning.files import Rows, read_pictures
+from sw_lightning.pictures import encode_pictures
+from sw_lightning.recipes import _flags as flags
 from sw_lightning.recipes._console import console
-from sw_lightning.recipes._options import (
-    add_column_flags,
-    add_encoder_flags,
-    add_image_size_flag,
-    add_kinds_flags,
-    base_parser,
-    column_choice,
-)
 from sw_lightning.recipes._pictures import files_in, is_folder, make_encoder, picture_side
-from sw_lightning.recipes._run import Run
+from sw_lightning.recipes._start import start
+from sw_lightning.tables import read_clouds
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -37,28 +32,21 @@ class _Sets(NamedTuple):
     rows: list[Tensor]
     columns: list[str] | None = None
     pictures: Sequence[Tensor | Sequence[Path]] | None = None
-    sheets: Sequence[Sheet] = ()
+    read: Sequence[Rows] = ()
 
 
 @console()
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = base_parser("compare", __doc__)
-    parser.add_argument("sets", nargs="*", help="two arrays, tables or folders of pictures")
-    parser.add_argument("--permutations", type=int, default=999, help="random divisions of the pooled rows")
-    parser.add_argument("--num-slices", type=int, default=500, help="for the distance and its floor")
-    parser.add_argument("--raw-units", action="store_true", help="do not rescale columns, whatever their spreads")
-    add_encoder_flags(parser, None)
-    add_image_size_flag(parser)
-    add_column_flags(parser)
-    add_kinds_flags(parser)
-    run = Run(parser, arguments, ["columns.csv", "columns.png", "ends.png"])
-    options, names = run.options, run.options.sets or ["the digit 3", "the digit 8"]
+    options, run = start(flags.Compare, arguments, ["columns.csv", "columns.png", "ends.png"])
+    names = options.sets or ["the digit 3", "the digit 8"]
     if len(names) != 2:
         raise ValueError(f"compare takes two sets, and was given {len(names)}; for more, labelled ones, use distance")
     sets = _read(options)
     raw = options.raw_units or sets.pictures is not None
-    sheets = sets.sheets or [Sheet(Rows(rows.float())) for rows in sets.rows]
-    found = compare_sheets(sheets, column_choice(options), options.permutations, options.num_slices, raw, options.seed)
+    read = sets.read or [Rows(rows.float()) for rows in sets.rows]
+    found = compare_rows(
+        read, converted(options, ColumnChoice), options.permutations, options.num_slices, raw, options.seed
+    )
     if not is_first_rank():
         return
     run.record.columns = sets.columns
@@ -85,7 +73,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     run.finish(" and ".join(names), results, _report(found, sets.pictures is not None))
 
 
-def _read(options: Options) -> _Sets:
+def _read(options: flags.Compare) -> _Sets:
     pictures: list[Tensor] | list[list[Path]]
     if not options.sets:
         images, labels = open_labelled("digits").train
@@ -95,15 +83,14 @@ def _read(options: Options) -> _Sets:
     elif any(map(is_folder, options.sets)):
         raise ValueError("only one of the sets is a folder of pictures; give two folders, or two files")
     else:
-        sheets = read_sheets(options.sets, column_choice(options), "all columns")
-        read = [sheet.rows for sheet in sheets]
+        read = read_clouds(options.sets, converted(options, ColumnChoice), options.sets, uses_all_columns=True)
         if (
             not all(looks_like_images(one.points.shape[1:]) for one in read)
             or read[0].points.shape[1:] != read[1].points.shape[1:]
         ):
             if options.encoder is not None:
                 raise ValueError("--encoder is for pictures, and these sets are rows; leave it out")
-            return _Sets([one.points.flatten(1) for one in read], read[0].columns, None, sheets)
+            return _Sets([one.points.flatten(1) for one in read], read[0].columns, None, read)
         if options.encoder is None:
             return _Sets([one.points for one in read], None, _as_pictures([one.points for one in read]))
         pictures = _as_pictures([one.points for one in read])
@@ -128,7 +115,7 @@ def _report(found: Comparison, are_pictures: bool) -> str:
     differs = found.p_value < _LEVEL
     lines = [
         f"{'The sets differ' if differs else 'No difference was found'}: p = {found.p_value:.3g}.",
-        f"SW2 is {found.sw2:.4g}{', in rescaled columns' * found.rescaled}. "
+        f"SW2 is {found.sw2:.4g}{', in rescaled columns' if found.rescaled else ''}. "
         f"Equal sets of these sizes would give {found.floor:.4g}, so the excess is {found.excess:.3g}.",
         f"A classifier's accuracy: {found.classifier or 'not measurable with under 30 rows'}.",
     ]
@@ -144,7 +131,7 @@ def _report(found: Comparison, are_pictures: bool) -> str:
         for one in found.columns
         if one.p_value < _LEVEL
     ]
-    more = f", and {len(named) - _SHOWN_COLUMNS} more in columns.csv" * (len(named) > _SHOWN_COLUMNS)
+    more = f", and {len(named) - _SHOWN_COLUMNS} more in columns.csv" if len(named) > _SHOWN_COLUMNS else ""
     return "\n".join([*lines, f"Columns that differ: {', '.join(named[:_SHOWN_COLUMNS]) or 'none by itself'}{more}."])
 
 

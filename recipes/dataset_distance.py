@@ -11,21 +11,17 @@ from torch import Tensor
 from sw_lightning._common.checks import check_count
 from sw_lightning._common.figures import literal, looks_like_images, new_figure
 from sw_lightning._common.random import derived_generator, sample_rows
+from sw_lightning._common.settings import ColumnChoice, converted
+from sw_lightning._runs._arguments import chosen_device
 from sw_lightning._runs._messages import is_first_rank, say
-from sw_lightning._runs._options import chosen_device
+from sw_lightning._runs._run import Run
 from sw_lightning.datamodules import ImageFolderDataModule, Labelled, match_columns, open_labelled
-from sw_lightning.encoders import encode_pictures
-from sw_lightning.labelled import METHODS, compare_labelled, dataset_distance_matrix
+from sw_lightning.labelled import compare_labelled, dataset_distance_matrix
+from sw_lightning.pictures import encode_pictures
+from sw_lightning.recipes import _flags as flags
 from sw_lightning.recipes._console import console
-from sw_lightning.recipes._options import (
-    add_column_flags,
-    add_encoder_flags,
-    add_labelled_flags,
-    base_parser,
-    column_choice,
-)
 from sw_lightning.recipes._pictures import files_in, make_encoder
-from sw_lightning.recipes._run import Run
+from sw_lightning.recipes._start import settings_of, start
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -45,33 +41,28 @@ _CLASS_COLUMNS = (
 
 @console()
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = base_parser("distance", __doc__)
-    parser.add_argument(
-        "sets", nargs="*", help="files, folders or names such as mnist; by default variants of the digits"
-    )
-    parser.add_argument("--method", type=str, default="swb1dg", help=", ".join(METHODS))
-    parser.add_argument("--num-slices", type=int, default=1000, help="more slices make the errors smaller")
-    parser.add_argument("--projection", choices=["linear", "conv"], default="linear", help="conv is for images")
-    parser.add_argument("--reduced-dim", type=int, default=10, help="principal components for swbg's class moments")
-    parser.add_argument("--max-samples", type=int | None, help="random rows of each set; by default all")
-    parser.add_argument(
-        "--permutations", type=int | None, help="for the floor and the p-value: 99, or 3 for OTDD; 0 skips both"
-    )
-    add_encoder_flags(parser, None)
-    add_labelled_flags(parser)
-    add_column_flags(parser)
-    run = Run(
-        parser,
-        arguments,
-        ["distances.csv", "errors.csv", "distances.png", "excess.csv", "excess.png", "p_values.csv", "classes.csv"],
-    )
-    options, device = run.options, chosen_device(run.options)
+    outputs = [
+        "distances.csv",
+        "errors.csv",
+        "distances.png",
+        "excess.csv",
+        "excess.png",
+        "p_values.csv",
+        "classes.csv",
+    ]
+    options, run = start(flags.Distance, arguments, outputs)
+    device = chosen_device(options)
     if options.permutations is None:
         options.permutations = 3 if options.method.lower().startswith("otdd") else 99
     check_count("--permutations", options.permutations, 0)
-    names, sets = (options.sets, _read_sets(run)) if options.sets else zip(*_digit_variants().items(), strict=True)
+    run.settings = settings_of(options)
+    names, sets = (
+        (options.sets, _read_sets(options, run)) if options.sets else zip(*_digit_variants().items(), strict=True)
+    )
     pairs = [(points.to(device), labels) for points, labels in sets]
-    settings = {name: options[name] for name in ("method", "num_slices", "projection", "reduced_dim", "max_samples")}
+    settings = {
+        name: getattr(options, name) for name in ("method", "num_slices", "projection", "reduced_dim", "max_samples")
+    }
     distances, errors = dataset_distance_matrix(
         pairs, generator=torch.Generator().manual_seed(options.seed), **settings
     )
@@ -100,9 +91,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
                 for one in found.classes
             ]
             most = ", ".join(str(one.label) for one in found.classes[:3] if one.excess > 0) or "none"
-            least = f", the least that {options.permutations} permutations can give" * (
-                found.p_value * (options.permutations + 1) < 1.5
-            )
+            is_least = found.p_value * (options.permutations + 1) < 1.5
+            least = f", the least that {options.permutations} permutations can give" if is_least else ""
             say(
                 f"{'':10} floor {found.floor:.4g}, p = {found.p_value:.3g}{least}; the classes that differ most: {most}"
             )
@@ -115,9 +105,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
     run.finish(", ".join(names) if options.sets else "variants of scikit-learn's digits", results)
 
 
-def _read_sets(run: Run) -> list[Labelled]:
-    options = run.options
-    reading = {"download": options.download, "image_size": options.image_size, "choice": column_choice(options)}
+def _read_sets(options: flags.Distance, run: Run) -> list[Labelled]:
+    reading: dict[str, Any] = {
+        "download": options.download,
+        "image_size": options.image_size,
+        "choice": converted(options, ColumnChoice),
+    }
     opened = [open_labelled(name, **reading) for name in options.sets]
     match_columns(opened)
     run.record.columns = opened[0].columns

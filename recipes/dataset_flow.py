@@ -6,55 +6,32 @@ from typing import Any
 
 import numpy as np
 import torch
-from jsonargparse import ArgumentParser
 from torch import Tensor
 
 from sw_lightning import DatasetFlow
 from sw_lightning._common.checks import check_count
 from sw_lightning._common.figures import looks_like_images
+from sw_lightning._common.settings import ColumnChoice, converted
+from sw_lightning._runs._arguments import chosen_device, optimizer_arguments
 from sw_lightning._runs._messages import say
-from sw_lightning._runs._options import Options, chosen_device, optimizer_arguments
-from sw_lightning._runs._training import settle_devices, train
+from sw_lightning._runs._training import resolve_devices, train
 from sw_lightning.callbacks import FlowMonitor
 from sw_lightning.datamodules import FlowDataModule, Labelled, match_columns, open_labelled, three_rings
-from sw_lightning.labelled import METHODS, kshot_accuracies, match_classes
+from sw_lightning.labelled import kshot_accuracies, match_classes
+from sw_lightning.recipes import _flags as flags
 from sw_lightning.recipes._console import console
 from sw_lightning.recipes._flow_pictures import save_animation
 from sw_lightning.recipes._flow_task import CURVE, flow_distances, save_curve
-from sw_lightning.recipes._options import (
-    add_column_flags,
-    add_labelled_flags,
-    add_training_flags,
-    base_parser,
-    column_choice,
-)
-from sw_lightning.recipes._run import Run
+from sw_lightning.recipes._start import settings_of, start
 from sw_lightning.theory import effective_dimension
 
 _WOW_ROWS_PER_CLASS = 500
 
 
-def _parser() -> ArgumentParser:
-    parser = base_parser("dataset-flow", __doc__)
-    parser.add_argument("--source", type=str | None, help="a labelled file, a folder, or a name such as mnist")
-    parser.add_argument("--target", type=str | None, help="the same for the target")
-    parser.add_argument("--per-class", type=int | None, help="source rows of each class; by default all")
-    parser.add_argument("--shots", type=int | None, help="k, the target rows of each class; by default all")
-    parser.add_argument("--method", "--slicer", type=str, default="swb1dg", help=", ".join(METHODS))
-    parser.add_argument("--num-slices", type=int, default=500, help="slices for each update")
-    parser.add_argument("--projection", choices=["linear", "conv"], default="linear", help="conv is for images")
-    parser.add_argument("--networks", type=int, default=3, help="classifiers for each k-shot accuracy; 0 skips them")
-    parser.add_argument("--epochs", type=int, default=50, help="each classifier's epochs")
-    add_labelled_flags(parser)
-    add_column_flags(parser)
-    add_training_flags(parser, steps=1000)
-    return parser
-
-
 @console()
 def main(arguments: Sequence[str] | None = None) -> None:
-    run = Run(_parser(), arguments, ["flowed.npz", "flow.gif", "flow.png", *CURVE], may_change=["networks", "epochs"])
-    options = run.options
+    outputs = ["flowed.npz", "flow.gif", "flow.png", *CURVE]
+    options, run = start(flags.DatasetFlow, arguments, outputs, may_change=["networks", "epochs"])
     check_count("--networks", options.networks, 0)
     check_count("--epochs", options.epochs)
     name, source, target, test = _read_sets(options)
@@ -65,7 +42,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         target.labels,
         distance=options.method,
         distance_options={"projection": options.projection},
-        **{key: options[key] for key in ("num_slices", "lr", "seed")},
+        **{key: getattr(options, key) for key in ("num_slices", "lr", "seed")},
         **optimizer_arguments(options),
     )
     clouds = FlowDataModule(source.points, target.points)
@@ -75,8 +52,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         return {"wow": wow, **flow_distances(clouds, particles.flatten(1))}
 
     monitor = FlowMonitor(measure, growth=1.5 if len(source.labels) * len(target.labels) <= 500**2 else 10)
-    settle_devices(options)
-    trainer = train(run, run.options, flow, None, [monitor])
+    resolve_devices(options)
+    run.settings = settings_of(options)
+    trainer = train(flow, None, options, [monitor], run)
     if not trainer.is_global_zero:
         return
     points, images = (
@@ -99,7 +77,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     run.finish(name, results)
 
 
-def _read_sets(options: Options) -> tuple[str, Labelled, Labelled, Labelled]:
+def _read_sets(options: flags.DatasetFlow) -> tuple[str, Labelled, Labelled, Labelled]:
     """The data's name, the source, the target's shots and its test rows."""
     if not (options.source or options.target):
         if options.shots or options.per_class:
@@ -107,15 +85,17 @@ def _read_sets(options: Options) -> tuple[str, Labelled, Labelled, Labelled]:
         return "three rings", *three_rings(seed=options.seed), three_rings(seed=options.seed + 1)[1]
     if not (options.source and options.target):
         raise ValueError("give both --source and --target, or neither for the rings")
-    reading = {name: options[name] for name in ("download", "image_size", "seed")}
-    reading["choice"] = column_choice(options)
+    reading = {name: getattr(options, name) for name in ("download", "image_size", "seed")}
+    reading["choice"] = converted(options, ColumnChoice)
     source = open_labelled(options.source, shots=options.per_class, **reading)
     target = open_labelled(options.target, shots=options.shots, **reading)
     match_columns([source, target])
     return f"{source.name} to {target.name}", source.train, target.train, target.test
 
 
-def _report_kshot(options: Options, flowed: Labelled, shots: Labelled, test: Labelled) -> dict[str, list[float]]:
+def _report_kshot(
+    options: flags.DatasetFlow, flowed: Labelled, shots: Labelled, test: Labelled
+) -> dict[str, list[float]]:
     say(f"Training {3 * options.networks} classifiers, to test on {len(test.labels):,} held-out target rows.")
     seeds = range(options.seed, options.seed + options.networks)
     accuracies = kshot_accuracies(flowed, shots, test, options.epochs, seeds, chosen_device(options))

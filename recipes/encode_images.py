@@ -6,31 +6,26 @@ from collections.abc import Sequence
 import torch
 
 from sw_lightning._common.figures import labelled_grid, looks_like_images
-from sw_lightning._runs._files import DECODER
 from sw_lightning._runs._messages import is_first_rank, say
 from sw_lightning.datamodules import ImageFolderDataModule, open_labelled
-from sw_lightning.encoders import PCAEncoder, encode_pictures, read_pictures
+from sw_lightning.files import read_pictures
+from sw_lightning.formats import DECODER
+from sw_lightning.pictures import PCAEncoder, encode_pictures
+from sw_lightning.recipes import _flags as flags
 from sw_lightning.recipes._console import console
-from sw_lightning.recipes._options import add_encoder_flags, add_labelled_flags, base_parser
 from sw_lightning.recipes._pictures import files_in, make_encoder
-from sw_lightning.recipes._run import Run
+from sw_lightning.recipes._start import start
 
 _SHOWN = 12
 
 
 @console()
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = base_parser("encode", __doc__)
-    parser.add_argument(
-        "--data", type=str, default="digits", help="a folder of pictures, a labelled file, or a data set's name"
+    options, run = start(
+        flags.Encode, arguments, ["latents.npy", "labels.npy", "files.csv", DECODER, "reconstructions.png"]
     )
-    parser.add_argument("--max-samples", type=int | None, help="encode only this many random images")
-    add_encoder_flags(parser, "pca")
-    add_labelled_flags(parser)
-    run = Run(parser, arguments, ["latents.npy", "labels.npy", "files.csv", DECODER, "reconstructions.png"])
-    options = run.options
     data = open_labelled(
-        options.data, **{name: options[name] for name in ("download", "image_size", "max_samples", "seed")}
+        options.data, **{name: getattr(options, name) for name in ("download", "image_size", "max_samples", "seed")}
     )
     images, labels = data.train
     if not looks_like_images(images.shape[1:]) or len(images) < 2:

@@ -5,23 +5,23 @@ import logging
 import math
 import time
 from collections.abc import Sequence
+from copy import copy
 from functools import partial
 from itertools import product
 from typing import Any
 
-from jsonargparse import ArgumentParser
-
 from sw_lightning import DivergenceError
 from sw_lightning._common.checks import check_count, check_positive, choose
+from sw_lightning._runs._arguments import chosen_device
 from sw_lightning._runs._messages import is_first_rank, say
-from sw_lightning._runs._options import Options, chosen_device
-from sw_lightning._runs._training import bare_trainer, fit, settle_devices
+from sw_lightning._runs._run import Run
+from sw_lightning._runs._training import bare_trainer, fit, resolve_devices
 from sw_lightning.callbacks import DistanceMonitor
+from sw_lightning.recipes import _flags as flags
 from sw_lightning.recipes._console import console
-from sw_lightning.recipes._flow_task import add_flow_flags, build_flow, essf_callbacks, flow_data, flow_distances
-from sw_lightning.recipes._network_task import add_network_flags, estimator_for, network_data
-from sw_lightning.recipes._options import add_column_flags, add_loss_flags, add_training_flags, base_parser
-from sw_lightning.recipes._run import Run
+from sw_lightning.recipes._flow_task import build_flow, essf_callbacks, flow_data, flow_distances
+from sw_lightning.recipes._network_task import estimator_for, network_data
+from sw_lightning.recipes._start import settings_of, start
 from sw_lightning.recipes._sweep_report import Cell, basin_figure, best_rows, markdown_table
 
 _TASKS = ("flow", "m2f", "f2m", "a2c", "c2a", "translate", "generate")
@@ -30,45 +30,28 @@ _NETWORK_RATES = [0.003, 0.01, 0.03, 0.1, 0.3, 1.0]
 _CELLS = "cells.csv"
 
 
-def _parser() -> ArgumentParser:
-    parser = base_parser("sweep", __doc__)
-    parser.add_argument(
-        "--task", type=str, default="flow", help=f"{', '.join(_TASKS)}; translate is for your own files"
-    )
-    parser.add_argument("--slicers", "--slicer", type=str, nargs="+", default=["sw"], help="names, or module:Class")
-    parser.add_argument("--rates", "--lr", type=float, nargs="+", help="constant base rates; auto is always added")
-    parser.add_argument("--seeds", type=int, nargs="+", help="by default only --seed")
-    parser.add_argument("--source", type=str | None, help="your own source points")
-    parser.add_argument("--target", type=str | None, help="your own target points")
-    add_flow_flags(parser)
-    add_column_flags(parser)
-    add_network_flags(parser)
-    add_loss_flags(parser)
-    add_training_flags(parser, steps=1000, rate=False)
-    return parser
-
-
 @console()
 def main(arguments: Sequence[str] | None = None) -> None:
-    run = Run(_parser(), arguments, [_CELLS, "best.md", "basins.png"], ["slicers", "rates", "seeds"], fixed=["steps"])
-    options = run.options
+    outputs = [_CELLS, "best.md", "basins.png"]
+    options, run = start(flags.Sweep, arguments, outputs, ["slicers", "rates", "seeds"], fixed=["steps"])
     options.task = choose("task", options.task, _TASKS)
     options.slicers = [name if ":" in name else name.lower() for name in options.slicers]
     options.rates = options.rates or (_FLOW_RATES if options.task == "flow" else _NETWORK_RATES)
-    check_count("--steps", options.steps)
+    check_count("--steps", options.steps or 0)
     for rate in options.rates:
         check_positive("each of --rates", rate)
-    settle_devices(options)
+    resolve_devices(options)
     if options.task != "flow":
         if options.preset == "auto":  # the swept rates suit plain SGD on the paper's network
             options.preset = "paper" if chosen_device(options) == "cuda" else "small"
-        settled = estimator_for(options, options.task).settled()
-        options.batch_size, options.hidden = settled.batch_size, list(settled.hidden or [])
+        resolved = estimator_for(options, options.task).resolve_defaults()
+        options.batch_size, options.hidden = resolved.batch_size, list(resolved.hidden or [])
     seeds = options.seeds or [options.seed]
     data = {seed: _data(_cell_options(options, "sw", "auto", seed)) for seed in seeds}
     for slicer in options.slicers:  # a misspelt name fails now
         _module(_cell_options(options, slicer, "auto", seeds[0]), data[seeds[0]])
     cells = _saved_cells(run)
+    run.settings = settings_of(options)
     run.begin()
 
     for key in product(options.slicers, ["auto", *map(repr, options.rates)], seeds):
@@ -86,32 +69,34 @@ def main(arguments: Sequence[str] | None = None) -> None:
         run.finish(data[seeds[0]].name, {"best": best, "cells": len(cells), "diverged": diverged})
 
 
-def _cell_options(options: Options, slicer: str, rate: str, seed: int) -> Options:
-    cell = options.clone()
+def _cell_options(options: flags.Sweep, slicer: str, rate: str, seed: int) -> flags.Sweep:
+    cell = copy(options)
     cell.slicer, cell.slicer_options, cell.lr, cell.seed = slicer, None, rate if rate == "auto" else float(rate), seed
     return cell
 
 
-def _data(options: Options) -> Any:
+def _data(options: flags.Sweep) -> Any:
     if options.task == "flow":
         if options.data:
             raise ValueError("--data is for the tasks of the networks; add one, such as --task m2f")
         return flow_data(options)
-    data = network_data(options, "m2f" if options.task == "translate" else options.task)
-    data.batch_size, data.steps_per_epoch, data.seed = options.batch_size, options.steps, options.seed
+    rows = network_data(options, "m2f" if options.task == "translate" else options.task)
+    data = rows.datamodule(batch_size=options.batch_size, steps_per_epoch=options.steps, seed=options.seed)
+    data.name = rows.name
+    data.setup()
     return data
 
 
-def _module(options: Options, data: Any) -> Any:
+def _module(options: flags.Sweep, data: Any) -> Any:
     policy = "back_off" if options.lr == "auto" else "stop"
     if options.task == "flow":
         return build_flow(options, data, on_divergence=policy)
-    return estimator_for(options, options.task).build_module(data.schema.dim, on_divergence=policy)
+    return estimator_for(options, options.task).build_module(data.target.train.shape[1], on_divergence=policy)
 
 
-def _run_cell(options: Options, data: Any, rate: str, run: Run) -> Cell:
-    module, trainer = _module(options, data), bare_trainer(run, options, essf_callbacks(options))
-    cell, started = partial(Cell, options.slicer, rate, options.seed), time.perf_counter()
+def _run_cell(options: flags.Sweep, data: Any, rate: str, run: Run) -> Cell:
+    module, trainer = _module(options, data), bare_trainer(options, essf_callbacks(options), run)
+    cell, started = partial(Cell, str(options.slicer), rate, options.seed), time.perf_counter()
     logging.disable(logging.INFO)  # or the callback would introduce itself in every cell
     try:
         fit(trainer, module, data)

@@ -14,9 +14,9 @@ from lightning.pytorch.plugins.environments import (
     TorchElasticEnvironment,
 )
 
-from sw_lightning._runs._files import SUMMARY, Record
 from sw_lightning._runs._messages import is_first_rank, say
-from sw_lightning._runs._options import Options
+from sw_lightning.formats import SUMMARY, read_record
+from sw_lightning.settings import TrainerSettings
 
 
 def _number(name: str, default: int = 1) -> int:
@@ -31,27 +31,27 @@ def _under_srun() -> bool:
     return SLURMEnvironment.detect() and _number("SLURM_NTASKS") > 1 and not _under_torchrun()
 
 
-def follow_launcher(options: Options) -> None:
+def follow_launcher(settings: TrainerSettings) -> None:
     """Make ``--devices`` and ``--num-nodes`` the number of processes that there really are, or stop with the fix."""
-    wanted = options.devices * options.num_nodes
+    wanted = settings.ranks
     if _under_torchrun():
         world = _number("WORLD_SIZE")
         devices = _number("LOCAL_WORLD_SIZE", world)
         if world % devices:
             raise ValueError(f"torchrun started {world} processes, {devices} of them here; give every node as many")
-        if (options.devices, options.num_nodes) != (devices, world // devices):
+        if (settings.devices, settings.num_nodes) != (devices, world // devices):
             say(f"torchrun started {world} process(es), so --devices is {devices} and --num-nodes {world // devices}.")
-        options.devices, options.num_nodes = devices, world // devices
+        settings.devices, settings.num_nodes = devices, world // devices
     elif _under_srun():
-        tasks, nodes = _number("SLURM_NTASKS"), _number("SLURM_NNODES", options.num_nodes)
-        if tasks != wanted or nodes != options.num_nodes or "SLURM_NTASKS_PER_NODE" not in os.environ:
+        tasks, nodes = _number("SLURM_NTASKS"), _number("SLURM_NNODES", settings.num_nodes)
+        if tasks != wanted or nodes != settings.num_nodes or "SLURM_NTASKS_PER_NODE" not in os.environ:
             raise ValueError(
                 f"SLURM has {tasks} tasks on {nodes} node(s), and this run asks for {wanted}; submit it with "
                 f"--ntasks-per-node={max(1, tasks // nodes)}, "
                 f"and give --devices {max(1, tasks // nodes)} --num-nodes {nodes}"
             )
-    elif "MASTER_ADDR" not in os.environ and options.num_nodes > 1:
-        raise ValueError(f"--num-nodes {options.num_nodes} needs a launcher; start the command with torchrun or srun")
+    elif "MASTER_ADDR" not in os.environ and settings.num_nodes > 1:
+        raise ValueError(f"--num-nodes {settings.num_nodes} needs a launcher; start the command with torchrun or srun")
     elif "RANK" in os.environ and _number("WORLD_SIZE") != wanted:
         world = _number("WORLD_SIZE")
         raise ValueError(
@@ -78,7 +78,7 @@ def job_of(arguments: Sequence[str]) -> list[str] | None:
 
 def was_requeued(folder: Path, job: list[str] | None) -> bool:
     """Whether this same job and command began the run in ``folder``, before SLURM started it again."""
-    record = None if job is None else Record.read(folder)
+    record = None if job is None else read_record(folder)
     interrupted = _number("SLURM_RESTART_COUNT", 0) > 0 or not (folder / SUMMARY).exists()
     return record is not None and record.job == job and interrupted
 

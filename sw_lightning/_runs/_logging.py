@@ -9,8 +9,8 @@ from pathlib import Path
 from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
 
 from sw_lightning._common.checks import choose
+from sw_lightning._runs._arguments import import_object
 from sw_lightning._runs._messages import is_first_rank
-from sw_lightning._runs._options import import_object
 
 
 def logger_maker(name: str) -> Callable[[Path], Logger | bool]:

@@ -1,28 +1,53 @@
-"""One run's folder, from choosing it to its summary."""
+"""A run's folder, from choosing it to its summary. Nothing else writes a run's files."""
 
+import csv
+import io
+import json
+import math
 import os
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from filelock import FileLock
+import numpy as np
+import torch
+from filelock import FileLock, Timeout
+from PIL import Image
+from torch import Tensor
 
 from sw_lightning import __version__
-from sw_lightning._common.paths import FileName, split_key
-from sw_lightning._runs import _folder as folders
+from sw_lightning._common.paths import FileName, replacing, split_key
 from sw_lightning._runs._cluster import was_requeued
-from sw_lightning._runs._files import CHECKPOINT, CONFIG, RECORD, SUMMARY, Record, config_text, read_config
 from sw_lightning._runs._messages import is_first_rank, say
-from sw_lightning._runs._outputs import Outputs
-from sw_lightning.formats import FORMAT
+from sw_lightning.formats import (
+    CHECKPOINT,
+    CONFIG,
+    FORMAT,
+    RECORD,
+    SUMMARY,
+    Record,
+    StoredRun,
+    config_text,
+    open_run,
+    read_config,
+    read_record,
+)
+from sw_lightning.tables import as_text
 
-# Lightning starts the other ranks with the same command line, and they must find the same folder.
-_FOLDER_VARIABLE = "SW_LIGHTNING_RUN_FOLDER"
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+FOLDER_VARIABLE = "SW_LIGHTNING_RUN_FOLDER"
+"""Lightning starts the other ranks with the same command line, and they find the first rank's folder here."""
+
+_LOGS = ("tensorboard/events.out.tfevents.*", "tensorboard/hparams.yaml", "csv/metrics.csv", "csv/hparams.yaml")
 
 
-class RunFolder(Outputs):
+class Run:
     """Chooses the folder. Nothing is written or removed before ``begin``, and ``close`` lets other runs in again.
 
     Args:
@@ -34,11 +59,10 @@ class RunFolder(Outputs):
         job: The cluster job and command, by which a requeued job finds its folder.
 
     Attributes:
-        logger: The value of ``--logger``.
-        owns_process: Whether the process is a command's, which may be started again for other ranks and takes signals.
+        settings: What ``config.yaml`` will hold.
+        record: What ``run.json`` will hold.
+        resumed: The run that this one goes on with, or None.
     """
-
-    logger, owns_process = "none", False
 
     def __init__(
         self,
@@ -51,109 +75,199 @@ class RunFolder(Outputs):
     ) -> None:
         if resume and overwrite:
             raise ValueError("--resume and --overwrite contradict each other; give one")
-        self.recipe, self.record, self._started = recipe, Record(job=job), time.perf_counter()
-        self._outputs, self._overwrite = (CONFIG, SUMMARY, CHECKPOINT, *outputs), overwrite
+        self.recipe = recipe
+        self.settings: dict[str, Any] = {}
+        self.record = Record(job=job)
+        self.resumed: StoredRun | None = None
+        self._outputs = (CONFIG, SUMMARY, CHECKPOINT, *outputs)
+        self._overwrite = overwrite
         self._can_resume = resume is not None
-        self._settled: dict[str, Any] = {}
-        self._first_files: dict[str, Callable[[Path], object]] = {}
-        self._held: FileLock | None = None
-        given = out or (None if is_first_rank() else os.environ.get(_FOLDER_VARIABLE))
-        known = [Path(given).expanduser()] if given else folders.numbered_folders(recipe)
+        self._started = time.perf_counter()
+        self._lock: FileLock | None = None
+
+        out = out or (None if is_first_rank() else os.environ.get(FOLDER_VARIABLE))
+        known = [Path(out).expanduser()] if out else _numbered_folders(recipe)
         requeued = [folder for folder in known if was_requeued(folder, job)]
-        chosen = requeued or (known if given or resume else [])
-        self.folder, self._is_new = chosen[-1] if chosen else folders.next_folder(recipe), not chosen
-        resume = bool(requeued or resume)
-        self.config = read_config(self.folder / CONFIG) if resume else None
-        self.resumed = self.config is not None
-        if resume and (self.folder / CONFIG).exists() and (self.config is None or self.config.recipe != recipe):
-            raise ValueError(f"{self.folder} holds no run of {recipe}; check --out")
-        if resume and not self.resumed:
+        self._is_new = not (requeued or (known and (out or resume)))
+        if self._is_new:
+            self.folder = Path("runs", recipe, str(1 + max((int(path.name) for path in known), default=0)))
+        else:
+            self.folder = (requeued or known)[-1]
+        if (requeued or resume) and (self.folder / CONFIG).exists():
+            if (config := read_config(self.folder / CONFIG)) is None or config[0] != recipe:
+                raise ValueError(f"{self.folder} holds no run of {recipe}; check --out")
+            self.resumed = open_run(self.folder)
+        elif resume:
             say(f"There is no run in {self.folder} to resume, so one is started.")
 
-    @property
-    def is_logged(self) -> bool:
-        return self.logger != "none"
-
-    def settle(self, settings: Mapping[str, Any]) -> None:
-        """Take in values for ``config.yaml``."""
-        self._settled |= settings
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        return dict(self._settled)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_held": None}
-
-    def at_begin(self, name: str, write: Callable[[Path], object]) -> None:
-        """Have ``begin`` write this file."""
-        self._first_files[name] = write
-
     def close(self) -> None:
-        if self._held is not None:
-            self._held.release()
+        if self._lock is not None:
+            self._lock.release()
 
     def check_folder(self) -> None:
-        folders.check_writable(self.folder)
+        """Raise unless this run may write there, and keep other runs out from then on."""
+        nearest = next(path for path in (self.folder, *self.folder.parents) if path.exists())
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+            raise ValueError(f"{nearest} is not a folder that can be written to; give another --out")
         if self._is_new or not self.folder.exists():
             return
-        self._lock()
-        owned = folders.files_of_run(self.folder, self._outputs)
-        for given in (
-            one for value in self.settings.values() for one in (value if isinstance(value, list) else [value])
-        ):
-            if isinstance(given, str) and given and split_key(given)[0].resolve() in map(Path.resolve, owned):
-                raise ValueError(f"the input {given} would be overwritten by this run; choose another --out")
-        if owned and not (self.resumed or self._overwrite):
+        self._take_lock()
+        earlier = self._earlier_files()
+        resolved = set(map(Path.resolve, earlier))
+        for value in self.settings.values():
+            for name in value if isinstance(value, list) else [value]:
+                if isinstance(name, str) and name and split_key(name)[0].resolve() in resolved:
+                    raise ValueError(f"the input {name} would be overwritten by this run; choose another --out")
+        if earlier and not (self.resumed or self._overwrite):
             ways = "--resume to go on with it, " if self._can_resume else ""
             raise ValueError(
                 f"{self.folder} already holds a run; give {ways}--overwrite to replace it, or another --out"
             )
         for path in (self.folder / name for name in self._outputs):
-            if path.exists() and path not in owned:
+            if path.exists() and path not in earlier:
                 raise ValueError(f"{path} would be overwritten, and no run wrote it; move it, or give another --out")
 
-    def _lock(self) -> None:
-        self._held = self._held or folders.locked(self.folder)
+    def _take_lock(self) -> None:
+        """The system lets go of it when the process ends, however it ends."""
+        self._lock = self._lock or FileLock(self.folder / ".lock", timeout=0)
+        try:
+            if not self._lock.is_locked:
+                self._lock.acquire()
+        except Timeout as error:
+            raise ValueError(f"another run is writing to {self.folder}; wait for it, or give another --out") from error
+
+    def _earlier_files(self) -> list[Path]:
+        if (record := read_record(self.folder)) is None:
+            return []
+        logs = [path for pattern in (*_LOGS, "checkpoints/hpc_ckpt_*.ckpt") for path in self.folder.glob(pattern)]
+        paths = [*(self.folder / name for name in (*record.written, RECORD)), *logs]
+        return [
+            path for path in paths if path.is_file() and path.parent.resolve().is_relative_to(self.folder.resolve())
+        ]
 
     def begin(self) -> None:
         """Call once the inputs have been checked."""
         if not is_first_rank():
             return
         if self._is_new:
-            self.folder = folders.make_numbered(self.folder)
-        elif self._held is None:  # another run may have made the folder meanwhile
+            self.folder = _make_numbered(self.folder)
+        elif self._lock is None:  # another run may have made the folder meanwhile
             self.folder.mkdir(parents=True, exist_ok=True)
             self.check_folder()
-        self._lock()
-        if self.owns_process:
-            os.environ[_FOLDER_VARIABLE] = str(self.folder)
-        owned = [path for path in folders.files_of_run(self.folder, self._outputs) if path.name != RECORD]
+        self._take_lock()
+        earlier = [path for path in self._earlier_files() if path.name != RECORD]
         if self.resumed:
-            self.record.written = [path.relative_to(self.folder).as_posix() for path in owned]
+            self.record.written = list(dict.fromkeys(path.relative_to(self.folder).as_posix() for path in earlier))
         else:
-            for path in owned:
+            for path in earlier:
                 path.unlink(missing_ok=True)
-            for subfolder in {path.parent for path in owned} - {self.folder}:
+            for subfolder in {path.parent for path in earlier} - {self.folder}:
                 with suppress(OSError):  # it still holds files of the user's
                     subfolder.rmdir()
-        self.record.save(self.folder)
+        self._save_record()
         self.save_text(CONFIG, config_text(self.recipe, self.settings))
-        for name, write in self._first_files.items():
-            self.claim(name)
-            write(self.folder / name)
 
     def finish(self, data: str, results: Mapping[str, Any], report: str | None = None) -> None:
         """Write the summary, and report. With no ``report``, each figure is shown beside its start."""
-        seconds = round(time.perf_counter() - self._started, 1)
-        summary = {"format": FORMAT, "version": __version__, "recipe": self.recipe, "data": data, **results}
-        self.save_json(
-            SUMMARY, summary | {"columns": self.record.columns, "seconds": seconds, "settings": self.settings}
-        )
-        changes = [
-            f"{name.upper():>5}: {results[f'{name}_start']:.4g} -> {results[name]:.4g}"
-            for name in results
-            if f"{name}_start" in results and report is None
-        ]
-        say("\n".join(["", f"Data: {data}", *(changes if report is None else [report])]))
-        say(f"Finished in {seconds:g} s." + f" The results are in {self.folder}" * self.owns_process)
+        summary = summary_of(self.recipe, data, results, self.record.columns, self._started, self.settings)
+        self.save_json(SUMMARY, summary)
+        if report is None:
+            changed = [name for name in results if f"{name}_start" in results]
+            report = "\n".join(
+                f"{name.upper():>5}: {results[f'{name}_start']:.4g} -> {results[name]:.4g}" for name in changed
+            )
+        say(f"\nData: {data}\n{report}".rstrip())
+        say(f"Finished in {summary['seconds']:g} s. The results are in {self.folder}")
+
+    def _save_record(self) -> None:
+        with replacing(self.folder / RECORD) as partial:
+            partial.write_text(json.dumps(asdict(self.record), indent=2) + "\n", encoding="utf-8")
+
+    def claim(self, *names: str) -> None:
+        """Note files as the run's own before they are written, so that even a killed run can be overwritten."""
+        new = [name for name in names if name not in self.record.written]
+        for name in new:
+            if (self.folder / name).exists():
+                raise ValueError(
+                    f"{self.folder / name} is in the way, and no run wrote it; move it, or give another --out"
+                )
+        if new:
+            self.record.written += new
+            self._save_record()
+
+    @contextmanager
+    def writing(self, name: str) -> Iterator[Path]:
+        self.claim(name)
+        with replacing(self.folder / name) as partial:
+            yield partial
+
+    def save_text(self, name: str, text: str) -> None:
+        with self.writing(name) as partial:
+            partial.write_text(text, encoding="utf-8")
+
+    def save_json(self, name: str, content: Mapping[str, object]) -> None:
+        self.save_text(name, json.dumps(_finite(content), indent=2, ensure_ascii=False) + "\n")
+
+    def save_array(self, name: str, values: Tensor | np.ndarray) -> None:
+        with self.writing(name) as partial:
+            np.save(partial, values.numpy(force=True) if isinstance(values, Tensor) else values)
+
+    def save_arrays(self, name: str, **arrays: Any) -> None:
+        with self.writing(name) as partial:
+            np.savez(partial, **arrays)
+
+    def save_figure(self, name: str, figure: "Figure") -> None:
+        with self.writing(name) as partial:
+            figure.savefig(partial, dpi=110)
+
+    def save_image(self, name: str, image: Image.Image | Tensor, **settings: Any) -> None:
+        with self.writing(name) as partial:
+            (Image.fromarray(image.numpy()) if isinstance(image, Tensor) else image).save(partial, **settings)
+
+    def save_table(self, name: str, rows: Iterable[Iterable[object]]) -> None:
+        with self.writing(name) as partial, partial.open("w", newline="", encoding="utf-8") as file:
+            csv.writer(file).writerows([as_text(cell) for cell in row] for row in rows)
+
+    def save_checkpoint(self, checkpoint: Mapping[str, Any]) -> None:
+        torch.save(checkpoint, contents := io.BytesIO())  # torch would hide a full disk behind an error of its own
+        with self.writing(CHECKPOINT) as partial:
+            partial.write_bytes(contents.getbuffer())
+
+
+def summary_of(
+    recipe: str,
+    data: str,
+    results: Mapping[str, Any],
+    columns: list[str] | None,
+    started: float,
+    settings: dict[str, Any],
+) -> dict[str, Any]:
+    """What ``summary.json`` holds, for work that began at that ``time.perf_counter``."""
+    seconds = round(time.perf_counter() - started, 1)
+    head = {"format": FORMAT, "version": __version__, "recipe": recipe, "data": data}
+    return _finite({**head, **results, "columns": columns, "seconds": seconds, "settings": settings})
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity."""
+    if isinstance(value, Mapping):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _numbered_folders(recipe: str) -> list[Path]:
+    """The recipe's runs under ``runs``, oldest first."""
+    return sorted(
+        (path for path in Path("runs", recipe).glob("*") if path.name.isdecimal()), key=lambda path: int(path.name)
+    )
+
+
+def _make_numbered(first: Path) -> Path:
+    """Making a folder either succeeds or finds it taken, so two runs that start at once get different ones."""
+    for number in count(int(first.name)):
+        with suppress(FileExistsError):
+            (folder := first.with_name(str(number))).mkdir(parents=True)
+            return folder
+    raise AssertionError

@@ -1,13 +1,13 @@
 """The Trainer of the recipes: devices, a progress bar, logs and checkpoints."""
 
 import inspect
-import io
 import os
-import pickle
 import re
 import signal
 import subprocess
 import sys
+import tempfile
+import uuid
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -23,57 +23,63 @@ from torch.nn.parallel import DistributedDataParallel
 from tqdm.auto import tqdm
 
 from sw_lightning._common.checks import check_count
-from sw_lightning._common.paths import replacing
 from sw_lightning._runs import _cluster as cluster
-from sw_lightning._runs._files import CHECKPOINT
+from sw_lightning._runs._arguments import chosen_device
 from sw_lightning._runs._logging import logger_maker
 from sw_lightning._runs._messages import is_first_rank, say
-from sw_lightning._runs._options import Options, chosen_device
-from sw_lightning._runs._run import RunFolder
-from sw_lightning.formats import CHECKPOINT_KEY
+from sw_lightning._runs._run import FOLDER_VARIABLE, Run
+from sw_lightning.formats import CHECKPOINT, CHECKPOINT_KEY, read_checkpoint
 from sw_lightning.modules import SWModule
+from sw_lightning.settings import TrainerSettings
 
 _LOG_EVERY = 10
 _STOPPED = "Stopped. Add --resume to go on from the last checkpoint."
 _LOST_RANK = re.compile("Connection (closed|reset) by peer|Broken pipe|remote process exited")
 
 
-def settle_devices(options: Options) -> None:
+def resolve_devices(settings: TrainerSettings) -> None:
     """Check the devices, and say which are used."""
-    check_count("--devices", options.devices)
-    check_count("--num-nodes", options.num_nodes)
-    cluster.follow_launcher(options)
-    if chosen_device(options) == "cuda":
-        if options.devices > torch.cuda.device_count() and not cluster.is_launched():
-            say(f"--devices {options.devices} was given, but this machine has {torch.cuda.device_count()} GPU(s).")
-            options.devices = torch.cuda.device_count()
-        say(f"Running on {options.devices} x {torch.cuda.get_device_name()}.")
+    check_count("--devices", settings.devices)
+    check_count("--num-nodes", settings.num_nodes)
+    cluster.follow_launcher(settings)
+    if chosen_device(settings) == "cuda":
+        if settings.devices > torch.cuda.device_count() and not cluster.is_launched():
+            say(f"--devices {settings.devices} was given, but this machine has {torch.cuda.device_count()} GPU(s).")
+            settings.devices = torch.cuda.device_count()
+        say(f"Running on {settings.devices} x {torch.cuda.get_device_name()}.")
     else:
-        reason = "No GPU was found. " if options.accelerator == "auto" else ""
-        ranks = options.devices * options.num_nodes
+        reason = "No GPU was found. " if settings.accelerator == "auto" else ""
+        ranks = settings.ranks
         say(f"{reason}Running on {'the CPU' if ranks == 1 else f'{ranks} CPU processes'}.")
 
 
-def bare_trainer(run: RunFolder, options: Options, callbacks: Sequence[Callback], **settings: Any) -> Trainer:
-    """A Trainer that writes and shows nothing, unless ``settings`` say so."""
-    check_count("--steps", options.steps)
-    device, ranks = chosen_device(options), options.devices * options.num_nodes
+def bare_trainer(settings: TrainerSettings, callbacks: Sequence[Callback], run: Run | None, **more: Any) -> Trainer:
+    """A Trainer that writes and shows nothing, unless ``more`` arguments say so.
+
+    Only a command has a ``run``. Its process may be started again for the other ranks, and takes signals.
+    """
+    steps = settings.steps or 0
+    check_count("--steps", steps)
+    device = chosen_device(settings)
+    if run is not None and is_first_rank():
+        os.environ[FOLDER_VARIABLE] = str(run.folder)
+    # Under SLURM, Lightning would load any hpc_ckpt file that it finds in this folder.
+    root = Path(tempfile.gettempdir(), uuid.uuid4().hex) if run is None else (run.folder / CHECKPOINT).parent
     return Trainer(
         accelerator=device,
-        devices=options.devices,
-        num_nodes=options.num_nodes,
-        strategy=_ddp(DDPStrategy if run.owns_process else _StartedRanks) if ranks > 1 else "auto",
-        sync_batchnorm=device == "cuda" and ranks > 1,
-        max_steps=options.steps,
+        devices=settings.devices,
+        num_nodes=settings.num_nodes,
+        strategy=_ddp(DDPStrategy if run else _StartedRanks) if settings.ranks > 1 else "auto",
+        sync_batchnorm=device == "cuda" and settings.ranks > 1,
+        max_steps=steps,
         max_epochs=-1,
         limit_val_batches=0,
-        callbacks=[*callbacks, *[_PromptTermination()] * run.owns_process],
+        callbacks=[*callbacks, _PromptTermination()] if run else list(callbacks),
         enable_progress_bar=False,
         enable_model_summary=False,
-        # Under SLURM, Lightning would load any hpc_ckpt file that it finds in this folder.
-        default_root_dir=(run.folder / CHECKPOINT).parent,
-        plugins=[_AtomicCheckpoints(), *filter(None, [cluster.environment()])],
-        **{"logger": False, "enable_checkpointing": False, "log_every_n_steps": _LOG_EVERY, **settings},
+        default_root_dir=root,
+        plugins=[_RunCheckpoints(run), *filter(None, [cluster.environment()])],
+        **{"logger": False, "enable_checkpointing": False, "log_every_n_steps": _LOG_EVERY, **more},
     )
 
 
@@ -148,36 +154,43 @@ class _PromptTermination(Callback):
 
 
 def train(
-    run: RunFolder,
-    options: Options,
-    module: LightningModule,
+    module: SWModule,
     data: LightningDataModule | None,
+    settings: TrainerSettings,
     callbacks: Sequence[Callback],
+    run: Run | None,
     epoch: int = _LOG_EVERY,
+    progress: bool = True,
 ) -> Trainer:
-    """Begin the run, or go on with it. A checkpoint is written after every ``epoch`` batches."""
-    check_count("--steps", options.steps)
-    make_logger = logger_maker(run.logger)
-    resuming = run.resumed and (run.folder / CHECKPOINT).exists()
-    if resuming:
-        step, has_finished = _saved_step(run.folder / CHECKPOINT, options.steps)
-        say(f"Resuming from step {step}.")
+    """Begin the ``run``, or go on with it, with a checkpoint after every ``epoch`` batches.
+
+    With none, write nothing.
+    """
+    check_count("--steps", settings.steps or 0)
+    callbacks = [*callbacks, _Progress()] if progress else callbacks
+    if run is None:
+        fit(trainer := bare_trainer(settings, callbacks, None), module, data)
+        return trainer
+    make_logger = logger_maker(run.settings["logger"])
+    checkpoint = None
+    finished_at = None
+    if run.resumed and (run.folder / CHECKPOINT).exists():
+        checkpoint = run.folder / CHECKPOINT
+        finished_at = _check_resumable(checkpoint, module, settings.steps or 0)
     elif run.resumed:
         say("The run stopped before its first checkpoint, so it starts again.")
     run.begin()
-    if is_first_rank():
-        run.claim(CHECKPOINT)
     trainer = bare_trainer(
+        settings,
+        [*callbacks, _LastCheckpoint(run.folder / CHECKPOINT)],
         run,
-        options,
-        [*callbacks, *[_Progress()] * getattr(options, "progress", True), _LastCheckpoint(run.folder / CHECKPOINT)],
         logger=make_logger(run.folder),
         enable_checkpointing=True,
         log_every_n_steps=min(_LOG_EVERY, epoch),
     )
-    if resuming and has_finished:  # validation ended it, and the run was then killed while it wrote its results
-        trainer.fit_loop.epoch_loop.max_steps = step
-    fit(trainer, module, data, run.folder / CHECKPOINT if resuming else None)
+    if finished_at is not None:  # validation ended it, and the run was then killed while it wrote its results
+        trainer.fit_loop.epoch_loop.max_steps = finished_at
+    fit(trainer, module, data, checkpoint)
     return trainer
 
 
@@ -192,26 +205,31 @@ def rate_results(module: SWModule, trainer: Trainer) -> dict[str, Any]:
     }
 
 
-def _saved_step(checkpoint: Path, steps: int) -> tuple[int, bool]:
-    try:
-        saved = torch.load(checkpoint, map_location="cpu", weights_only=True, mmap=True)
-        step, progress = saved["global_step"], saved[CHECKPOINT_KEY]["progress"]
-    except (RuntimeError, OSError, KeyError, pickle.UnpicklingError) as error:
-        raise ValueError(f"{checkpoint} is damaged; restore it, or start again with --overwrite") from error
+def _check_resumable(checkpoint: Path, module: SWModule, steps: int) -> int | None:
+    """Returns the step at which training ended, if it did so within this number of ``steps``."""
+    saved = read_checkpoint(checkpoint)
+    step = saved["global_step"]
     if step > steps:
         raise ValueError(f"the run is already at step {step}, past --steps {steps}; give more steps")
-    return step, progress.get("finished_within") == steps
+    if (dim := saved["hyper_parameters"].get("dim")) != module.hparams.get("dim"):
+        raise ValueError(
+            f"the run was trained on {dim} features, and {module.hparams['dim']} are read now; name its own with "
+            "--columns"
+        )
+    say(f"Resuming from step {step}.")
+    return step if saved[CHECKPOINT_KEY]["progress"]["finished_within"] == steps else None
 
 
-class _AtomicCheckpoints(TorchCheckpointIO):
+class _RunCheckpoints(TorchCheckpointIO):
+    def __init__(self, run: Run | None) -> None:
+        self._run = run
+
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
-        with replacing(Path(path)) as partial:
-            torch.save(checkpoint, packed := io.BytesIO())  # torch would hide a full disk behind an error of its own
-            partial.write_bytes(packed.getbuffer())
+        assert self._run is not None
+        self._run.save_checkpoint(checkpoint)
 
     def load_checkpoint(self, path: Any, *_: Any, **__: Any) -> dict[str, Any]:
-        """Before version 2.6, Lightning would unpickle anything."""
-        return torch.load(path, map_location="cpu", weights_only=True)
+        return read_checkpoint(Path(path))
 
 
 class _LastCheckpoint(Checkpoint):

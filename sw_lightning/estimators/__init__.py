@@ -1,8 +1,7 @@
 """Whole jobs, by scikit-learn's conventions: the split, the sizes, training, the report, and saving."""
 
+from sw_lightning.estimators._data import TrainingData
 from sw_lightning.estimators._harmonizer import Harmonizer
-from sw_lightning.estimators._report import Figures, Identity, Report, StageResult
-from sw_lightning.estimators._synthesizer import Synthesizer
-from sw_lightning.estimators._translator import Translator
+from sw_lightning.estimators._networks import Synthesizer, Translator
 
-__all__ = ["Figures", "Harmonizer", "Identity", "Report", "StageResult", "Synthesizer", "Translator"]
+__all__ = ["Harmonizer", "Synthesizer", "Translator"]

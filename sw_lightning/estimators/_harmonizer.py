@@ -1,64 +1,46 @@
 """Removing the differences between any number of batches, as an estimator."""
 
-import io
+import time
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
-from pathlib import Path
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
-from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 from tqdm.auto import tqdm
 
 from sw_lightning._common.checks import check_count, check_share
+from sw_lightning._common.names import is_frame
 from sw_lightning._common.random import derived_generator
-from sw_lightning._runs._files import CHECKPOINT
-from sw_lightning.estimators._batch_report import batch_report, confounded
-from sw_lightning.estimators._report import POINTS
-from sw_lightning.estimators._stored import StoredEstimator, kind_of
-from sw_lightning.estimators._translator import ColumnsAsGiven
-from sw_lightning.files import (
-    as_cells,
+from sw_lightning._common.settings import ColumnChoice, converted, listed
+from sw_lightning._runs._run import summary_of
+from sw_lightning.estimators._base import Transformer, kind_of
+from sw_lightning.files import described, title_of
+from sw_lightning.harmonize import HarmonizingMap, batch_report, confounded
+from sw_lightning.reports import POINTS
+from sw_lightning.settings import HarmonizerSettings
+from sw_lightning.tables import (
+    Schema,
+    annotations,
     as_classes,
-    check_named_columns,
     classes_of,
-    described,
+    covariate_classes,
     encoded,
-    is_frame,
-    kept_kinds,
-    listed,
-    names_in,
-    other_columns,
-    read_annotations,
-    read_sheet,
+    read_clouds,
     required_annotations,
-    surveyed,
 )
-from sw_lightning.formats import CHECKPOINT_KEY, FORMAT
-from sw_lightning.stages import HarmonizingMap
 
-_MOST_BATCHES, _LEAST_SPLIT_ROWS = 500, 30
+_MOST_BATCHES = 500
+_LEAST_SPLIT_ROWS = 30
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class Harmonizer(ColumnsAsGiven, StoredEstimator):
-    """Removes the differences between batches, such as labs or days, and keeps who each row is.
+class Harmonizer(HarmonizerSettings, Transformer):
+    """Removes the differences between batches, such as labs or days, and leaves those between groups of rows.
 
-    It is the command ``harmonize`` as an object. Groups of rows may have different shares in each batch.
-
-    Args:
-        batch: The column that names each row's batch. For an AnnData it is one of ``obs``.
-        keep: Columns of categories or numbers. Rows are matched only with rows alike in them, so their effects stay.
-        reference: The batch that stays as it is. None moves all to a common centre.
-        label: A column of classes that the fit never sees. The report says how many rows kept theirs.
-        key: An AnnData's matrix. None takes "X_pca" if there is one, and else "X". Results go to ``obsm[key + "_sw"]``.
-        held_out: The share of each batch of 30 rows or more that only the report sees. With 0 there is no report.
-        columns: A table's features. This, ``ignore``, ``encoding``, ``header``, ``use_lines``, ``missing`` and
-            ``kinds`` are as for ``ColumnChoice``.
-        seed: Chooses everything that is random, apart from the held-out rows.
-        progress: Show a progress bar.
+    It is the command ``harmonize`` as an object, and its arguments are those of ``HarmonizerSettings``. Groups of rows
+    may have different proportions in each batch.
 
     Attributes:
         module_: After ``fit``, the ``HarmonizingMap``.
@@ -66,97 +48,72 @@ class Harmonizer(ColumnsAsGiven, StoredEstimator):
         report_: A ``Report`` on the held-out rows.
     """
 
-    recipe, outputs = "harmonize", ("batches.png", POINTS)
-
-    batch: str | None = None
-    keep: Sequence[str] | None = None
-    reference: object = None
-    label: str | None = None
-    key: str | None = None
-    held_out: float = 1 / 7
-    columns: Sequence[str | int] | None = None
-    ignore: Sequence[str | int] | None = None
-    encoding: str | None = None
-    header: bool | None = None
-    use_lines: Sequence[str] | None = None
-    missing: Sequence[str | float] | Mapping[str, object] | None = None
-    kinds: Sequence[str] | Mapping[str, str] | None = None
-    seed: int = 0
-    progress: bool = True
+    recipe = "harmonize"
+    picture = "batches.png"
+    outputs = (picture, POINTS)
 
     @property
     def batches_(self) -> list[str]:
-        return list(self.module_.schema.batches)
+        return list(self.schema_.batches)
 
-    def fit(self, rows: Any, y: object = None, batch: Iterable[object] | None = None, **command: Any) -> Self:
-        """Fit one map for each batch.
+    def fit(self, rows: Any, y: object = None, batch: Iterable[object] | None = None) -> Self:
+        """Fit one map for each batch. It writes no file.
 
         Args:
             rows: A DataFrame, an AnnData or a file. An array or a tensor, of shape (n, d), needs ``batch``.
             y: Ignored, so that a ``Pipeline`` leaks no outcome into the features.
             batch: Each row's batch, in place of a column.
-            command: What only the command passes: its folder.
         """
+        started = time.perf_counter()
         check_count("--seed", self.seed, 0)
         check_share("--held-out", self.held_out)
         if self.batch is None and batch is None:
             raise ValueError("the batches are not known; name their column with --batch, or give fit(rows, batch=...)")
-        keep, choice = listed(self.keep), self._choice()
-        named = required_annotations(
-            rows,
-            {"--batch": listed(self.batch if batch is None else None), "--keep": keep, "--label": listed(self.label)},
-            choice,
-        )
-        aside = [*listed(choice.ignore), *keep, *read_annotations(rows, listed(self.batch), choice)]
-        choice = replace(choice, ignore=aside or None)
-        sheet = read_sheet(rows, choice, role="the rows", key=self.key, embedding_first=True, use="features")
-        check_named_columns(choice, [names_in(sheet)])
-        read, points = sheet.rows, sheet.rows.points.flatten(1)
-        batches = classes_of(as_cells(batch) if batch is not None else named[str(self.batch)])
-        if not 2 <= len(batches) <= _MOST_BATCHES:
+        keep = listed(self.keep)
+        choice = converted(self, ColumnChoice)
+        keys = listed(self.key) or ["X_pca"]
+        (read,) = read_clouds([rows], choice, ["the rows"], keys=keys, aside=[*keep, *listed(self.batch)])
+        if self.key is not None and (read.key or "").lower() != self.key.lower() and read.roles is None:
+            raise ValueError(f"the rows have no matrix {self.key!r}; check key=")
+        needed = {"--batch": listed(self.batch) if batch is None else [], "--keep": keep, "--label": listed(self.label)}
+        for flag, names in needed.items():
+            required_annotations(read.table, flag, names, title_of(rows, f"the {type(rows).__name__}"))
+        cells = annotations(read.table, [name for names in needed.values() for name in names])
+        points = read.points.flatten(1)
+
+        schema = replace(Schema.fit(read, read, choice), covariates=covariate_classes(keep, cells), batch=self.batch)
+        batch_cells = schema.batch_cells(cells, batch)
+        schema = replace(schema, batches=classes_of(batch_cells))
+        if not 2 <= len(schema.batches) <= _MOST_BATCHES:
             raise ValueError(
-                f"there are {len(batches):,} batch(es), where 2 to {_MOST_BATCHES} are needed; check --batch"
+                f"there are {len(schema.batches):,} batch(es), where 2 to {_MOST_BATCHES} are needed; check --batch"
             )
-        schema = surveyed(sheet, sheet, other_columns(sheet, choice, whole=False), choice)
-        schema = replace(schema, kept=kept_kinds(keep, named), batch=self.batch, batches=batches)
-        numbers, context = (
-            schema.numbered_batches(as_cells(batch) if batch is not None else named[str(self.batch)], len(points)),
-            schema.encoded(named, len(points)),
-        )
-        reference = (
-            None if self.reference is None else int(schema.numbered_batches([str(self.reference)], 1, "--reference"))
-        )
+        numbers = schema.batch_numbers(batch_cells, len(points))
+        context = schema.context(cells, len(points))
+        reference = None
+        if self.reference is not None:
+            reference = int(schema.batch_numbers([str(self.reference)], 1, "--reference"))
         notes = confounded(schema, numbers, context)
-        for note in notes if "run" not in command else []:  # a command prints them with the report
+        for note in notes:
             warnings.warn(note, stacklevel=2)
-        held, module = self._held_out(numbers), HarmonizingMap(schema, self.seed)
-        with self._running(command.get("run")) as run:
-            run.record.columns, run.record.kind = read.columns, None if command else kind_of(rows)
-            run.settle(self._as_flags())
-            run.begin()
-            points = module.without_gaps(points, numbers, ~held)
-            with tqdm(total=2 * (len(batches) - 1), unit="fit", disable=not self.progress, delay=1) as bar:
+        classes = None
+        for name in [*listed(self.label), *sorted(keep, key=lambda name: schema.covariates[name] is None)][:1]:
+            names, (indices,) = as_classes(name, cells[name])
+            classes = name, indices, names
+
+        held = self._held_out(numbers)
+        module = HarmonizingMap(schema, self.seed)
+        with self._leaving_no_trace():
+            points = module.without_missing(points, numbers, ~held)
+            with tqdm(total=2 * (len(schema.batches) - 1), unit="fit", disable=not self.progress, delay=1) as bar:
                 module.fit(points[~held], numbers[~held], context[~held], reference, bar)
-            with run.writing(CHECKPOINT) as partial:
-                partial.write_bytes(_checkpoint(module))
-            classes = None
-            for name in (*listed(self.label), *sorted(keep, key=lambda name: schema.kept[name] is None))[:1]:
-                names, (places,) = as_classes(name, named[name])
-                classes = name, places, names
-            report = batch_report(module, points, numbers, context, classes, held, reference, notes)
-            run.save_arrays(POINTS, **report.points)
-            run.save_figure("batches.png", report.plot())
-            run.finish(
-                described(rows),
-                {
-                    "batches": dict(zip(batches, numbers.bincount().tolist(), strict=True)),
-                    "kinds": schema.all_kinds,
-                    **report.summary(),
-                },
-                str(report),
-            )
-            self._take(run.folder, module.eval())
-        self._note_columns(rows.columns if is_frame(rows) else read.columns, schema.dim)
+            self.report_ = batch_report(module, points, numbers, context, classes, held, reference, notes)
+        self.module_ = module.eval()
+        sizes = dict(zip(schema.batches, numbers.bincount().tolist(), strict=True))
+        results = {"batches": sizes, "kinds": schema.all_kinds, **self.report_.summary()}
+        self.summary_ = summary_of(self.recipe, described(rows), results, schema.columns, started, self.flags())
+        self._fitted_to = kind_of(rows)
+        self._note_columns(rows.columns if is_frame(rows) else schema.columns)
         return self
 
     def _held_out(self, numbers: Tensor) -> Tensor:
@@ -176,18 +133,8 @@ class Harmonizer(ColumnsAsGiven, StoredEstimator):
         Raises:
             ValueError: If a row's batch is missing, or was never seen. ``partial_fit`` adds a batch.
         """
-        check_is_fitted(self)
-        rows, schema = self._as_named(rows), self.module_.schema
-        points, choice = self._new_rows(rows)
-        return schema.restore(
-            self.module_.moved(
-                points,
-                schema.numbered_batches(schema.batch_cells(rows, batch, choice), len(points)),
-                schema.context(rows, choice),
-            ),
-            rows,
-            choice,
-        )
+        new = self._encoded(rows := self._in_fitted_order(rows))
+        return self.schema_.decode(self.module_.move(new, batch), new, rows)
 
     def fit_transform(self, rows: Any, y: object = None, batch: Iterable[object] | None = None) -> Any:
         """``fit``, and then ``transform`` of the same rows."""
@@ -197,29 +144,13 @@ class Harmonizer(ColumnsAsGiven, StoredEstimator):
         """Fit each new batch among ``rows`` to the stored centre. The known batches and the report stay."""
         if not hasattr(self, "module_"):
             return self.fit(rows, y, batch)
-        schema = self.module_.schema
-        points = schema.new_rows(rows, choice := self._choice_for_new_rows(schema)).cpu().float()
-        cells, context = schema.batch_cells(rows, batch, choice), schema.context(rows, choice)
-        context = schema.encoded({}, len(points)) if context is None else context
-        wider = replace(
-            schema,
-            batches=[*schema.batches, *(name for name in classes_of(cells) if encoded([name], schema.batches).isnan())],
-        )
-        numbers = wider.numbered_batches(cells, len(points))
-        for number in range(len(schema.batches), len(wider.batches)):
-            self.module_.add(wider.batches[number], points[numbers == number], context[numbers == number])
-        self._files[CHECKPOINT] = _checkpoint(self.module_)
+        schema = self.schema_
+        new = self._encoded(rows)
+        points = new.points.cpu().float()
+        cells = schema.batch_cells(new.annotations, batch)
+        context = schema.context(new.annotations, len(points))
+        added = [name for name in classes_of(cells) if encoded([name], schema.batches).isnan()]
+        numbers = replace(schema, batches=[*schema.batches, *added]).batch_numbers(cells, len(points))
+        for number, name in enumerate(added, len(schema.batches)):
+            self.module_.add(name, points[numbers == number], context[numbers == number])
         return self
-
-    def _take(self, folder: Path, module: Any) -> None:
-        super()._take(folder, module)
-        self._note_columns(module.schema.columns, module.dim)
-
-
-def _checkpoint(module: HarmonizingMap) -> bytes:
-    settings: Mapping[str, object] = {"schema": asdict(module.schema), "seed": module.seed}
-    torch.save(
-        {"hyper_parameters": settings, "state_dict": module.state_dict(), CHECKPOINT_KEY: {"format": FORMAT}},
-        packed := io.BytesIO(),
-    )
-    return packed.getvalue()

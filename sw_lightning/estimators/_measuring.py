@@ -1,123 +1,139 @@
 """Measuring a trained chain on held-out rows, beside closed forms."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from sw_lightning._common.figures import principal_plane, thinned
+from sw_lightning._common.numerics import clipped
 from sw_lightning._common.random import derived_generator, sample_rows, seeded
-from sw_lightning.datamodules import CloudsDataModule
-from sw_lightning.estimators._report import Figures, Identity, Report, StageResult
-from sw_lightning.estimators._whole_rows import checked_rows
-from sw_lightning.files import limited
-from sw_lightning.metrics import apart, baselines, c2st, column_errors, kept_share, quality
+from sw_lightning.comparison import with_classes
+from sw_lightning.estimators._data import TrainingData
+from sw_lightning.metrics import Quality, apart, baselines, c2st, column_errors, kept_share, quality
+from sw_lightning.modules import ResidualTranslator, SWGenerator
+from sw_lightning.reports import Report, StageResult, before_and_after
 from sw_lightning.stages import Batch, SharesStage, SlicedMap, far_values, thinning
+from sw_lightning.tables import drawn_classes
 
-_ROUNDING, _NAMED_VALUES, _SHOWN_ROWS = 1e-3, 3, 2000
-_LEAST_CLUSTERED_ROWS, _FORCED_SHARE = 60, 0.05
+# Maps that are the same still differ by this many deviations, which can move a classifier's accuracy.
+_ROUNDING = 1e-3
+_NAMED_VALUES = 3
+_LEAST_CLUSTERED_ROWS = 60
+_FORCED_FRACTION = 0.05
+_JUDGED_ROWS = 1000
+_COMPARED_CELLS = 2 * 10**7
+_ROWS_AT_ONCE = 100
+_NEARER = 1 / 3
+_COPY_MARGIN = 0.05
 
 
-def measured(data: CloudsDataModule, module: Any, inputs: Tensor) -> Report:
-    """``inputs`` are the held-out source, or a generator's noise. Nothing here was fitted to the held-out target."""
-    target, source = data.target.held_out, data.source and data.source.train
-    contexts = [data.context(side).held_out for side in ("source", "target")] if data.keep else [None, None]
-    held = Batch(inputs, target, None, None, *contexts).each(lambda part: part.to(module.device))
+def measured(data: TrainingData, module: ResidualTranslator | SWGenerator) -> Report:
+    """The report of a trained module in eval mode. Nothing here was fitted to the held-out target."""
+    target = data.target.held_out
+    held = _held_out(data, module)
+    inputs = held.source.cpu()
     traced = {name: rows.cpu() for name, rows in module.chain().trace(held.source, held.source_context).items()}
     *_, outputs = traced.values()
     if module.kept_step == 0:
         del traced["network"]
-    lines = {"model": outputs, **baselines(source, data.target.train, None if source is None else inputs, len(outputs))}
-    if source is not None:
-        lines |= {"start": inputs, "sliced_map": SlicedMap(source, data.target.train)(inputs)}
-    # Baselines are rounded and bounded as the model is, or that alone would put it ahead.
-    lines = {
-        name: rows if name in ("start", "real_rows") else limited(rows, module.schema.limits)
-        for name, rows in lines.items()
-    }
-    notes, identities, points = _far_value_notes(data, bool(module.method.before)), dict[str, Any](), dict[str, Any]()
-    if data.gaps:
-        notes.append("Gaps in the held-out rows were filled, from the rest of each row, to measure these figures.")
-    checks, said = checked_rows(data, module.schema, outputs) if source is None else ({}, [])
-    notes += said
-    if source is not None and (classes := data.classes()) is not None:
-        identities, points = _who_changed(data, lines, *classes)
-    weighted = module.before.advance(held)
-    ours: slice | Tensor = slice(None)
-    theirs = ours
-    if weighted.source_weights is not None:
-        ours, theirs = thinning(weighted.source_weights).cpu(), thinning(weighted.target_weights).cpu()
-        notes.append(
-            "C2ST and the distances are of rows that were thinned to the common shares that the model aims at."
-        )
-        real = (
-            module.before.advance(Batch(inputs[:2], lines["real_rows"]).each(lambda part: part.to(module.device)))
-            if not data.keep
-            else None
-        )
-        lines["real_rows"] = target[:0] if real is None else lines["real_rows"][thinning(real.target_weights).cpu()]
-    elif source is not None:
-        notes += _unequal_share_notes(Batch(source, data.target.train))
-    real_rows, moved_from = lines.pop("real_rows"), None if source is None else inputs[ours]
-    known: list[tuple[Tensor, Figures]] = []
+    lines = {"model": outputs, **_baselines(data, module, inputs)}
 
-    def measure(rows: Tensor) -> Figures:
-        # Maps that are the same still differ by rounding, which can move a classifier's accuracy.
-        for other, found in known:
+    notes = _far_value_notes(data, bool(module.method.before))
+    if data.missing:
+        notes.append(
+            "Missing values in the held-out rows were filled, from the rest of each row, to measure these figures."
+        )
+    checks: dict[str, float] = {}
+    if data.source is None:
+        checks = _generator_checks(data, outputs, notes)
+    weighted = module.before.advance(held)
+    ours = torch.ones(len(outputs), dtype=torch.bool)
+    theirs = torch.ones(len(target), dtype=torch.bool)
+    real_rows = lines.pop("real_rows")
+    if weighted.source_weights is not None and weighted.target_weights is not None:
+        ours = thinning(weighted.source_weights).cpu()
+        theirs = thinning(weighted.target_weights).cpu()
+        notes.append("C2ST and the distances are of rows that were thinned to the proportions that the model aims at.")
+        if data.schema.covariates:
+            real_rows = real_rows[:0]
+        else:
+            real = module.before.advance(Batch(inputs[:2], real_rows).each(lambda part: part.to(module.device)))
+            real_rows = real_rows[thinning(real.shares()[1]).cpu()]
+    elif data.source is not None:
+        notes += _unequal_share_notes(Batch(data.source.train, data.target.train))
+
+    known: list[tuple[Tensor, Quality]] = []
+
+    def measure(rows: Tensor) -> Quality:
+        for other, line in known:
             if ((other - rows).abs() <= _ROUNDING * target.std(0, correction=0)).all():
-                return found
-        known.append((rows, figures(rows[ours], target[theirs], moved_from)))
+                return line
+        known.append((rows, quality(rows[ours], target[theirs], None if data.source is None else inputs[ours])))
         return known[-1][1]
 
-    found = {name: measure(rows) for name, rows in lines.items()}
-    found |= {"real_rows": figures(real_rows[: len(outputs[ours])], target[theirs])} if len(real_rows) else {}
+    qualities = {name: measure(rows) for name, rows in lines.items()}
+    if len(real_rows):
+        qualities["real_rows"] = quality(real_rows[: int(ours.sum())], target[theirs])
     stages = [
-        StageResult(
-            name, round(seconds, 1), measure(limited(traced[name], module.schema.limits)) if name in traced else None
-        )
+        StageResult(name, round(seconds, 1), measure(clipped(traced[name], module.limits)) if name in traced else None)
         for name, seconds in module.stage_seconds.items()
     ]
+    points = _who_changed(data, lines, qualities) or _plain_points(inputs if data.source else None, outputs, target)
     worst = int(column_errors(outputs[ours], target[theirs]).argmax())
-    shown = {"generated": outputs} if source is None else {"source": inputs, "translated": outputs}
-    plane = principal_plane(target) if source is None else principal_plane(inputs, target)
-    points = points or {name: (thinned(rows) @ plane).numpy() for name, rows in (shown | {"target": target}).items()}
-    name = data.columns[worst] if data.columns else str(worst + 1)
-    return Report(found, stages, name, module.kept_step, notes, identities, points, checks)
+    return Report(qualities, stages, data.schema.names[worst], module.kept_step, notes, points, checks)
+
+
+def _held_out(data: TrainingData, module: ResidualTranslator | SWGenerator) -> Batch:
+    target = data.target.held_out
+    if data.source is None:
+        inputs = torch.randn(len(target), module.example_inputs().shape[1], generator=torch.Generator().manual_seed(0))
+    else:
+        inputs = data.source.held_out
+    contexts = [data.context(side).held_out for side in data.splits] if data.schema.covariates else []
+    return Batch(inputs, target, None, None, *contexts).each(lambda part: part.to(module.device))
+
+
+def _baselines(data: TrainingData, module: ResidualTranslator | SWGenerator, inputs: Tensor) -> dict[str, Tensor]:
+    """They are rounded and bounded as the model is, or that alone would put it ahead."""
+    source = data.source and data.source.train
+    lines = dict(baselines(source, data.target.train, None if source is None else inputs, len(inputs)))
+    unchanged = {"real_rows": lines.pop("real_rows")}
+    if source is not None:
+        unchanged["start"] = inputs
+        lines["sliced_map"] = SlicedMap(source, data.target.train)(inputs)
+    return {name: clipped(rows, module.limits) for name, rows in lines.items()} | unchanged
+
+
+def _plain_points(inputs: Tensor | None, outputs: Tensor, target: Tensor) -> dict[str, np.ndarray]:
+    if inputs is None:
+        clouds = {"generated": outputs, "target": target}
+        plane = principal_plane(target)
+    else:
+        clouds = {"source": inputs, "translated": outputs, "target": target}
+        plane = principal_plane(inputs, target)
+    return {name: (thinned(rows) @ plane).numpy() for name, rows in clouds.items()}
 
 
 def _who_changed(
-    data: CloudsDataModule, lines: Mapping[str, Tensor], name: str, names: list[str], classes: Sequence[Any]
-) -> tuple[dict[str, Identity], dict[str, np.ndarray]]:
-    (known, target), own, (known_classes, theirs) = data.target, classes[0].held_out, classes[1]
-    found = {
-        line: Identity(kept_share(lines[line], own, known, known_classes), apart(lines[line], own, target, theirs))
-        for line in ("start", "gaussian_map", "model")
-    }
-    found["real_rows"] = Identity(
-        kept_share(target, theirs, known, known_classes), apart(known, known_classes, target, theirs)
-    )
-    sides = (torch.arange(len(own) + len(theirs)) >= len(own)).float()
-    colours = {"set": (sides, ["source", "target"]), name: (torch.cat([own, theirs]), names)}
-    return found, before_and_after(torch.cat([lines["start"], target]), torch.cat([lines["model"], target]), colours)
-
-
-def before_and_after(
-    before: Tensor, after: Tensor, colours: Mapping[str, tuple[Tensor, Sequence[str]]]
+    data: TrainingData, lines: Mapping[str, Tensor], qualities: dict[str, Quality]
 ) -> dict[str, np.ndarray]:
-    """A report's points, with the name of each row's class in each of the ``colours``."""
-    plane, index = (
-        principal_plane(before, after),
-        sample_rows(torch.arange(len(before)), _SHOWN_ROWS, derived_generator("shown")),
+    """If rows have classes, add kept and apart to the ``qualities``, and return points that show those classes."""
+    if data.source is None or (classes := data.classes()) is None:
+        return {}
+    name, names, ((_, ours), (known_classes, theirs)) = classes
+    known, target = data.target
+    for line in ("start", "gaussian_map", "model"):
+        qualities[line] = qualities[line]._replace(
+            kept=kept_share(lines[line], ours, known, known_classes), apart=apart(lines[line], ours, target, theirs)
+        )
+    qualities["real_rows"] = qualities.get("real_rows", Quality())._replace(
+        kept=kept_share(target, theirs, known, known_classes), apart=apart(known, known_classes, target, theirs)
     )
-    index = index[
-        torch.randperm(len(index), generator=derived_generator("shown"))
-    ]  # so that no class covers the others
-    return {"before": (before[index] @ plane).numpy(), "after": (after[index] @ plane).numpy()} | {
-        f"by {name}": np.array([*names, "unknown"])[places[index].nan_to_num(len(names)).long().numpy()]
-        for name, (places, names) in colours.items()
-    }
+    sides = (torch.arange(len(ours) + len(theirs)) >= len(ours)).float()
+    colours = {"set": (sides, ["source", "target"]), name: (torch.cat([ours, theirs]), names)}
+    return before_and_after(torch.cat([lines["start"], target]), torch.cat([lines["model"], target]), colours)
 
 
 def _unequal_share_notes(rows: Batch) -> list[str]:
@@ -125,7 +141,7 @@ def _unequal_share_notes(rows: Batch) -> list[str]:
         return []
     with seeded("shares"):
         (stage := SharesStage()).fit(rows.without_far_values(), None)
-    if stage.forced < _FORCED_SHARE + (1 / len(rows.source) + 1 / len(rows.target)) ** 0.5:
+    if stage.forced < _FORCED_FRACTION + (1 / len(rows.source) + 1 / len(rows.target)) ** 0.5:
         return []
     return [
         f"The sets hold separate groups in different shares, so matching them turns about {stage.forced:.0%} of the "
@@ -133,33 +149,67 @@ def _unequal_share_notes(rows: Batch) -> list[str]:
     ]
 
 
-def figures(outputs: Tensor, target: Tensor, inputs: Tensor | None = None) -> Figures:
-    found, plain = quality(outputs, target, inputs), c2st(outputs, target, features="columns")
-    components, moved = (
-        found.c2st,
-        None if inputs is None else (outputs - inputs).double().square().sum(1).mean().item(),
-    )
-    if plain is not None and plain.value > (components or 0):
-        found = found._replace(c2st=plain.value, c2st_low=plain.low, c2st_high=plain.high)
-    return Figures(*found, components, plain and plain.value, moved)
-
-
-def _far_value_notes(data: CloudsDataModule, left_out: bool) -> list[str]:
+def _far_value_notes(data: TrainingData, left_out: bool) -> list[str]:
     notes = []
-    for side, split in (("source", data.source), ("target", data.target)):
-        if split is None:
-            continue
+    for side, split in data.splits.items():
         rows = torch.cat([split.train, split.held_out])
         places = far_values(rows).nonzero().tolist()
         distances = (rows - rows.median(0).values).abs()
         ratios = distances / distances.median(0).values.clamp_min(1e-30)
         places.sort(key=lambda place, ratios=ratios: -ratios[*place])  # type: ignore[misc]
         named = [
-            f"{rows[row, column].item():,.7g} in column {data.columns[column] if data.columns else column + 1}"
+            f"{rows[row, column].item():,.7g} in column {data.schema.names[column]}"
             for row, column in places[:_NAMED_VALUES]
         ]
         if named:
-            more = f", and {len(places) - len(named)} more" * (len(places) > len(named))
+            more = f", and {len(places) - len(named)} more" if len(places) > len(named) else ""
             effect = "The fit gives such rows no say" if left_out else "They may ruin this preset's map"
             notes.append(f"The {side} has outliers, far from its other values: {', '.join(named)}{more}. {effect}.")
     return notes
+
+
+def _generator_checks(data: TrainingData, outputs: Tensor, notes: list[str]) -> dict[str, float]:
+    """Copies, and a table's other columns. It adds its sentences to ``notes``."""
+    parts = [data.target.train, data.target.held_out, outputs]
+    rng = np.random.default_rng(0)
+    classes = torch.empty(sum(map(len, parts)), 0)
+    if data.schema.category_sampler is not None and data.other_classes is not None:
+        drawn = drawn_classes(data.schema.category_sampler, outputs, rng)
+        classes = torch.cat([*data.other_classes, torch.from_numpy(drawn)])
+    train, held, made = with_classes(torch.cat(parts), list(classes.T.numpy())).split(list(map(len, parts)))
+    checks = {"copied": _copied_share(made, train), "copied_floor": _copied_share(held, train)}
+    notes.append(
+        f"{checks['copied']:.1%} of generated rows are copies or near copies of a training row, as are "
+        f"{checks['copied_floor']:.1%} of real held-out rows."
+    )
+    if checks["copied"] > checks["copied_floor"] + _COPY_MARGIN + len(held) ** -0.5:
+        notes[-1] += " The generator copies its training rows."
+    if not classes.shape[1] or (ours := c2st(made, held, features="columns")) is None:
+        return checks
+    # The baseline keeps the model's features, and draws each other column by itself.
+    classes[-len(made) :] = classes.gather(
+        0, torch.from_numpy(rng.integers(len(train), size=(len(made), classes.shape[1])))
+    )
+    _, held, made = with_classes(torch.cat(parts), list(classes.T.numpy())).split(list(map(len, parts)))
+    baseline = c2st(made, held, features="columns") or ours
+    notes.append(
+        f"The table above is of the numeric columns. Over all columns and missing values, C2ST is {ours}, and it "
+        f"would be {baseline.value:.1%} if the other columns were drawn independently."
+    )
+    return checks | {"c2st_all_columns": ours.value, "c2st_independent_columns": baseline.value}
+
+
+def _copied_share(rows: Tensor, training: Tensor) -> float:
+    """A copy is three times as near to one training row as to any other (Yoon et al., 2023)."""
+    training = (
+        sample_rows(training, _COMPARED_CELLS // training.shape[1], derived_generator("copies")).unique(dim=0).double()
+    )
+    if len(training) < 2:
+        return float((rows == training).all(1).float().mean())
+    nearest = torch.cat(
+        [
+            torch.cdist(part.double(), training).topk(2, largest=False).values
+            for part in rows[:_JUDGED_ROWS].split(_ROWS_AT_ONCE)
+        ]
+    )
+    return float((nearest[:, 0] <= _NEARER * nearest[:, 1]).float().mean())

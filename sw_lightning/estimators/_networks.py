@@ -1,199 +1,245 @@
-"""What ``Translator`` and ``Synthesizer`` share: their arguments, and the job from rows to a report."""
+"""The estimators that train a network: their job, from rows to a report."""
 
-from collections.abc import Callable, Mapping, Sequence
+import time
+from collections.abc import Sequence
 from contextlib import nullcontext
-from copy import copy
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
 from itertools import pairwise
 from typing import Any, ClassVar, Self
 
-import numpy as np
+import pandas as pd
 import torch
-from lightning.pytorch import Trainer
+from lightning.pytorch import Callback
 from sklearn.base import clone
-from torch import Tensor
+from sklearn.utils.validation import check_is_fitted
 
-from sw_lightning._common.checks import Array, check_count
+from sw_lightning._common.checks import check_count
 from sw_lightning._common.modes import in_eval_mode
+from sw_lightning._common.names import is_frame
+from sw_lightning._common.settings import converted, listed
+from sw_lightning._runs._arguments import check_fits, loss_arguments, optimizer_arguments
 from sw_lightning._runs._cluster import is_launched
 from sw_lightning._runs._messages import is_first_rank, say
-from sw_lightning._runs._options import check_fits, loss_arguments, optimizer_arguments
-from sw_lightning._runs._run import RunFolder
-from sw_lightning._runs._training import rate_results, settle_devices, train
-from sw_lightning.callbacks import DistanceMonitor, ESSFCallback, SamplePictures
+from sw_lightning._runs._run import Run, summary_of
+from sw_lightning._runs._training import rate_results, resolve_devices, train
+from sw_lightning.callbacks import DistanceMonitor, ESSFCallback
 from sw_lightning.datamodules import CloudsDataModule
+from sw_lightning.estimators._base import Estimator, Transformer, kind_of
+from sw_lightning.estimators._data import TrainingData
 from sw_lightning.estimators._measuring import measured
-from sw_lightning.estimators._report import POINTS
-from sw_lightning.estimators._stored import StoredEstimator, kind_of
 from sw_lightning.estimators._workers import other_ranks
 from sw_lightning.files import Points
-from sw_lightning.modules import Method
-from sw_lightning.slicers import Slicer, make_slicer
+from sw_lightning.modules import Method, ResidualTranslator, SWGenerator
+from sw_lightning.reports import POINTS
+from sw_lightning.settings import NetworkSettings, SynthesizerSettings, TrainerSettings, TranslatorSettings
+from sw_lightning.slicers import make_slicer
+from sw_lightning.tables import as_fitted
+from sw_lightning.trained import moved_by
 
-COMMON_OUTPUTS = ("clouds.png", "images.png", "held_out.npz", POINTS)
+_OUTPUTS = ("clouds.png", "images.png", "held_out.npz", POINTS)
 
 
-@dataclass(kw_only=True, eq=False, repr=False)
-class TrainingEstimator(StoredEstimator):
+class NetworkEstimator(NetworkSettings, Estimator):
     module_type: ClassVar[Any]
+    picture = "clouds.png"
 
-    preset: str | Method = "auto"
-    slicer: str | Slicer | None = None
-    slicer_options: Mapping[str, Any] | None = None
-    num_slices: int | None = None
-    p: float = 2.0
-    root: bool = False
-    no_essf: bool = False
-    steps: int | None = None
-    batch_size: int | None = None
-    hidden: Sequence[int] | None = None
-    lr: float | str = "auto"
-    optimizer: str | None = None
-    momentum: float | None = None
-    patience: int | None = None
-    eval_every: int | None = None
-    held_out: float = 1 / 7
-    columns: Sequence[str | int] | None = None
-    ignore: Sequence[str | int] | None = None
-    label: str | int | None = None
-    encoding: str | None = None
-    header: bool | None = None
-    use_lines: Sequence[str] | None = None
-    missing: Sequence[str | float] | Mapping[str, object] | None = None
-    kinds: Sequence[str] | Mapping[str, str] | None = None
-    devices: int = 1
-    num_nodes: int = 1
-    accelerator: str = "auto"
-    seed: int = 0
-    progress: bool = True
-
-    def settled(self) -> Self:
-        """An unfitted copy, in which the preset has filled in all that was left to it."""
-        own = clone(self)
+    def _method(self) -> Method:
         method = self.module_type.method_for(self.preset)
-        own.preset, own.slicer = (
-            self.preset if isinstance(self.preset, Method) else method.name,
-            own.slicer or method.slicer,
-        )
-        slicer = loss_arguments(own)["slicer"]
-        method = method.for_slicer(make_slicer(slicer, **(own.slicer_options or {}) if isinstance(slicer, str) else {}))
-        own.batch_size = method.batch_size if own.batch_size is None else own.batch_size
-        own.hidden = method.hidden if own.hidden is None else own.hidden
+        slicer = loss_arguments(self).get("slicer", method.slicer)
+        options = self.slicer_options if isinstance(slicer, str) else None
+        return method.for_slicer(make_slicer(slicer, **options or {}))
+
+    def resolve_defaults(self) -> Self:
+        """An unfitted copy, in which the preset has filled in all that was left to it."""
+        resolved = clone(self)
+        method = self._method()
+        if not isinstance(self.preset, Method):
+            resolved.preset = method.name
+        defaults = {"slicer": method.slicer, "batch_size": method.batch_size, "hidden": method.hidden}
         # Where validation rows decide, no number stands in the settings: a given one would be obeyed.
-        own.steps = method.steps if own.steps is None and method.stopping.patience is None else own.steps
-        own._most_steps = steps = method.steps if own.steps is None else own.steps
-        own._patience = method.stopping.patience if own.steps is None and own.patience is None else own.patience
-        check_count("--seed", own.seed, 0)
+        if method.stopping.patience is None:
+            defaults["steps"] = method.steps
+        steps = method.steps if self.steps is None else self.steps
         check_count("--steps", steps)
-        if own.eval_every is None:
-            own.eval_every = max(steps // 10, min(steps, 50))
-        check_count("--eval-every", own.eval_every)
-        ranks = own.devices * own.num_nodes
-        check_count(f"--batch-size, which {ranks} device(s) share,", own.batch_size, 2 * ranks)
-        return own
+        defaults["eval_every"] = max(steps // 10, min(steps, 50))
+        resolved.set_params(**{name: value for name, value in defaults.items() if getattr(self, name) is None})
+        check_count("--seed", resolved.seed, 0)
+        check_count("--eval-every", resolved.eval_every)
+        check_count(f"--batch-size, which {self.ranks} device(s) share,", resolved.batch_size, 2 * self.ranks)
+        return resolved
 
     def build_module(self, dim: int, **arguments: Any) -> Any:
         """The untrained LightningModule for rows of ``dim`` columns, for a Trainer of your own.
 
         It seeds torch. ``arguments`` go to the module, and replace the estimator's.
         """
-        own: Any = self.settled()
-        widths = [dim, *own.hidden, dim]
-        check_fits(f"--hidden {list(own.hidden)}", 4 * sum(a * b for a, b in pairwise(widths)))
-        check_fits(f"--batch-size {own.batch_size}", 4 * own.batch_size // own.devices * sum(widths[1:]))
-        settings = loss_arguments(own) | optimizer_arguments(own, nesterov=True) | own._module_arguments()
-        if own.optimizer and own.lr == "auto":
+        resolved: Any = self.resolve_defaults()
+        widths = [dim, *resolved.hidden, dim]
+        check_fits(f"--hidden {list(resolved.hidden)}", 4 * sum(a * b for a, b in pairwise(widths)))
+        check_fits(f"--batch-size {resolved.batch_size}", 4 * resolved.batch_size // self.devices * sum(widths[1:]))
+        settings = loss_arguments(resolved) | optimizer_arguments(resolved, nesterov=True) | self._module_arguments()
+        settings |= {"preset": resolved.preset, "patience": self.patience}
+        if resolved.steps is None and self.patience is None:
+            settings["patience"] = self._method().stopping.patience
+        if self.optimizer and self.lr == "auto":
             settings["schedule"] = True
-        torch.default_generator.manual_seed(own.seed)
-        return self.module_type(
-            dim, own.hidden, **{"preset": own.preset, "patience": own._patience} | settings | arguments
-        )
+        torch.default_generator.manual_seed(self.seed)
+        return self.module_type(dim, resolved.hidden, **settings | arguments)
 
     def _module_arguments(self) -> dict[str, Any]:
-        return {}
-
-    def _module_arguments_for(self, data: CloudsDataModule) -> dict[str, Any]:
-        return {}
-
-    def _held_out_inputs(self, data: CloudsDataModule, module: Any) -> Tensor:
         raise NotImplementedError
 
-    def _save_outputs(self, run: RunFolder, data: CloudsDataModule, module: Any) -> None:
-        raise NotImplementedError
+    def read(self, clouds: dict[str, Points] | CloudsDataModule) -> TrainingData:
+        """The rows of a fit, from its "source" and "target" or from a datamodule."""
+        keep = listed(getattr(self, "keep", None))
+        if isinstance(clouds, CloudsDataModule):
+            return TrainingData.of_datamodule(clouds, self, keep)
+        return TrainingData.read(clouds, self, keep)
 
-    def _fit(
-        self,
-        source: Points | None,
-        target: Points | CloudsDataModule,
-        run: RunFolder | None = None,
-        decoder: Callable[[Tensor], Array] | None = None,
-        decoder_range: Sequence[float] = (0.0, 1.0),
-    ) -> Self:
-        given = clone(self)
-        settle_devices(given)
-        own: Any = given.settled()
-        kind = "array" if run is None else None
-        if not isinstance(target, CloudsDataModule):
-            kind = kind_of(target)
-            target = CloudsDataModule(
-                source, target, held_out=own.held_out, choice=own._choice(), keep=getattr(own, "keep", None)
-            )
-        target.setup()
-        data = copy(target)
-        data.batch_size, data.steps_per_epoch, data.seed = own.batch_size, own.eval_every, own.seed
-        with self._running(run) as folder:
-            folder.record.columns, folder.record.kind = data.columns, kind
-            module = own.build_module(data.schema.dim, **own._module_arguments_for(data))
-            held = None if data.source is None else data.source.held_out, data.target.held_out
-            pictures = SamplePictures(*held, decoder, (decoder_range[0], decoder_range[1]))
-            pictures.images(module)  # a decoder that does not fit fails now
-            monitor, threads = DistanceMonitor(*held, data.target.train), torch.get_num_threads()
-            job = partial(own._train, folder, data, module, [monitor, pictures] if folder.is_logged else [monitor])
-            ranks = own.devices * own.num_nodes
-            starts_ranks = run is None and ranks > 1 and not is_launched()
-            with other_ranks(job, ranks) if starts_ranks else nullcontext():
-                trainer = job()
-            self.module_, self.report_ = module.to(trainer.strategy.root_device).eval(), None
-            if is_first_rank():
-                torch.set_num_threads(threads)
-                own._finish(folder, data, module, trainer, monitor, pictures)
-                self._take(folder.folder, module)
+    def _fit(self, clouds: dict[str, Points] | CloudsDataModule) -> Self:
+        started = time.perf_counter()
+        self.resolve_defaults()  # a bad argument fails before the data is read
+        data = self.read(clouds)
+        flags, results = self.train(data)
+        self._fitted_to = "array" if isinstance(clouds, CloudsDataModule) else kind_of(clouds["target"])
+        self.summary_ = summary_of(self.recipe, data.name, results, data.schema.columns, started, flags)
+        if self.report_ is not None:
+            say(f"\nData: {data.name}\n{self.report_}")
         return self
 
-    def _train(self, run: RunFolder, data: CloudsDataModule, module: Any, callbacks: list[Any]) -> Trainer:
-        split: dict[str, Any] = {side: rows.numpy() for side, rows in data.held_out_rows.items()}
-        run.at_begin("held_out.npz", lambda path: np.savez(path, **split))
-        run.settle(self._as_flags())
-        callbacks = [*([] if self.no_essf else [ESSFCallback()]), *callbacks]
-        options = copy(self)
-        options.steps = self._most_steps
-        return train(run, options, module, data, callbacks, data.steps_per_epoch or 1)
+    def train(
+        self, data: TrainingData, run: Run | None = None, callbacks: Sequence[Callback] = ()
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Set ``module_`` and ``report_``, and return the settings that were used and the results for a summary.
 
-    def _finish(
-        self,
-        run: RunFolder,
-        data: CloudsDataModule,
-        module: Any,
-        trainer: Trainer,
-        monitor: DistanceMonitor,
-        pictures: SamplePictures,
-    ) -> None:
-        if trainer.global_step < trainer.max_steps:
-            say(f"Stopped at step {trainer.global_step}, as validation had stopped improving.")
-        results = {
-            "demo_data": getattr(data, "is_demo", False),
-            "kinds": module.schema.all_kinds,
-            **rate_results(module, trainer),
-        }
-        results |= monitor.measure(module)
-        self._save_outputs(run, data, module)
-        run.save_figure("clouds.png", pictures.clouds(module))
-        if (images := pictures.images(module)) is not None:
-            run.save_image("images.png", images)
-        with in_eval_mode(module):
-            report = measured(data, module, self._held_out_inputs(data, module))
-        run.save_arrays(POINTS, **report.points)
-        for logger in trainer.loggers:
-            report.log(logger, trainer.global_step)
-        run.finish(data.name, results | report.summary(), str(report))
+        Only a command gives a ``run``, which then gets logs and checkpoints. Ranks after the first get no report.
+        """
+        resolved = clone(self)
+        resolve_devices(resolved)
+        resolved = resolved.resolve_defaults()
+        if run is not None:
+            run.settings |= resolved.flags()
+        steps = converted(resolved, TrainerSettings, steps=resolved.steps or self._method().steps)
+        loaders = data.datamodule(batch_size=resolved.batch_size, steps_per_epoch=resolved.eval_every, seed=self.seed)
+        with self._leaving_no_trace():
+            covariates = {"keep": data.schema.covariates} if data.schema.covariates else {}
+            module = resolved.build_module(data.schema.dim, **covariates)
+            module.columns = data.schema.columns
+            module.limits = data.schema.limits
+            module.table_schema = asdict(data.schema)
+            monitor = DistanceMonitor(data.source and data.source.held_out, data.target.held_out, data.target.train)
+            callbacks = [monitor, *callbacks] if self.no_essf else [ESSFCallback(), monitor, *callbacks]
+            job = partial(train, module, loaders, steps, callbacks, run, resolved.eval_every, self.progress)
+            threads = torch.get_num_threads()
+            starts_ranks = run is None and steps.ranks > 1 and not is_launched()
+            with other_ranks(job, steps.ranks) if starts_ranks else nullcontext():
+                trainer = job()
+            torch.set_num_threads(threads)
+            self.module_ = module.to(trainer.strategy.root_device).eval()
+            self.report_ = None
+            self._after_fit()
+            if not is_first_rank():
+                return resolved.flags(), {}
+            if trainer.global_step < trainer.max_steps:
+                say(f"Stopped at step {trainer.global_step}, as validation had stopped improving.")
+            results = {"demo_data": data.is_demo, "kinds": data.schema.all_kinds, **rate_results(module, trainer)}
+            results |= monitor.measure(module)
+            with in_eval_mode(module):
+                self.report_ = measured(data, module)
+            for logger in trainer.loggers:
+                self.report_.log(logger, trainer.global_step)
+        return resolved.flags(), results | self.report_.summary()
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class Translator(TranslatorSettings, Transformer, NetworkEstimator):
+    """Learns to move rows of a source so that they look like a target's. It is the command ``translate`` as an object.
+
+    Its arguments are those of ``TranslatorSettings``, which are that command's flags. With the same rows and seed, both
+    give the same map.
+
+    Attributes:
+        module_: After ``fit``, the trained ``ResidualTranslator``.
+        report_: Its ``Report`` on the held-out rows.
+        summary_: What the run's ``summary.json`` holds.
+    """
+
+    recipe = "translate"
+    outputs = ("translated.npy", *_OUTPUTS)
+    module_type = ResidualTranslator
+
+    def fit(self, source: Points | CloudsDataModule, target: Points | None = None) -> Self:
+        """Train, and measure the result on held-out rows. It writes no file.
+
+        Args:
+            source: An array, a tensor, a DataFrame or a file, of shape (n, d). It may also be a ``CloudsDataModule``
+                with both clouds, whose own split is then used.
+            target: The same, of shape (m, d). Named columns are matched by name.
+        """
+        if isinstance(source, CloudsDataModule) and target is None:
+            return self._fit(source)
+        if isinstance(source, CloudsDataModule) or target is None:
+            raise ValueError("give fit a source and a target, or one CloudsDataModule that holds both")
+        self._fit({"source": source, "target": target})
+        if is_frame(source):
+            self._note_columns(source.columns)  # type: ignore[union-attr]
+        return self
+
+    def transform(self, rows: Points) -> Any:
+        """Translate rows (n, d). They come back as the same kind, and a DataFrame keeps its index and other columns."""
+        encoded = self._encoded(rows := self._in_fitted_order(rows))
+        return self.schema_.decode(moved_by(self.module_, self.schema_, encoded), encoded, rows)
+
+    def _module_arguments(self) -> dict[str, Any]:
+        return {"shares": self.shares}
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class Synthesizer(SynthesizerSettings, NetworkEstimator):
+    """Learns to draw new rows like given ones. It is the command ``generate`` as an object.
+
+    Its arguments are those of ``SynthesizerSettings``. Its attributes are as for ``Translator``, and its ``module_`` is
+    an ``SWGenerator``.
+    """
+
+    recipe = "generate"
+    outputs = ("samples.npy", *_OUTPUTS)
+    module_type = SWGenerator
+
+    def fit(self, rows: Points | CloudsDataModule, y: None = None) -> Self:
+        """Train on an array, a tensor, a DataFrame or a file of shape (m, d), and measure on held-out rows."""
+        return self._fit(rows if isinstance(rows, CloudsDataModule) else {"target": rows})
+
+    def resolve_defaults(self) -> Self:
+        check_count("--samples", self.samples)
+        check_fits(f"--samples {self.samples}", 16 * self.samples)
+        return super().resolve_defaults()
+
+    def sample(self, count: int, seed: int | None = None) -> Any:
+        """Draw ``count`` rows, as the kind that was fitted to. A file with named columns gives a DataFrame.
+
+        A DataFrame has every column but ids and free text, with whole counts, known categories and missing values.
+        With no ``seed``, each call gives new rows, from a stream that the estimator's own seed began.
+        """
+        check_is_fitted(self)
+        generator = self._stream if seed is None else torch.Generator().manual_seed(seed)
+        schema = self.schema_
+        features = self.module_.sample(count, generator).cpu()
+        if self._fitted_to == "tensor":
+            return features
+        if not (self._fitted_to == "frame" or (self._fitted_to == "file" and schema.columns)):
+            return features.numpy()
+        if schema.category_sampler is None:
+            return pd.DataFrame(features.numpy(), columns=schema.columns)
+        return as_fitted(schema.whole_rows(features, generator), schema.category_sampler)
+
+    def save_report(self, run: Run) -> None:
+        super().save_report(run)
+        run.save_array("samples.npy", self.module_.sample(self.samples, torch.Generator().manual_seed(self.seed)))
+
+    def _after_fit(self) -> None:
+        self._stream = torch.Generator().manual_seed(self.seed)
+
+    def _module_arguments(self) -> dict[str, Any]:
+        return {"noise_dim": self.noise_dim}

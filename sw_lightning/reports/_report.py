@@ -1,15 +1,17 @@
 """The report of a fit: its quality, beside that of closed forms on the same rows."""
 
 import html
-import io
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
+import pandas as pd
 import torch
+from torch import Tensor
 
-from sw_lightning._common.figures import draw_clouds, literal, new_figure
+from sw_lightning._common.figures import draw_clouds, literal, new_figure, principal_plane
+from sw_lightning._common.random import derived_generator, sample_rows
 from sw_lightning.metrics import Quality
 
 if TYPE_CHECKING:
@@ -27,46 +29,25 @@ _NAMES = {
 }
 _MEASURES = {"c2st": "C2ST", "w2": "W2", "sw2": "SW2", "worst_column": "worst column", "kept": "kept", "apart": "apart"}
 _CHECKS = ("copied", "copied_floor", "c2st_all_columns", "c2st_independent_columns")
-_IDENTITY_NOISE, _MOST_NAMED_COLOURS = 0.05, 10
-
-
-class Figures(NamedTuple):
-    """One line of a report: a ``Quality``, whose ``c2st`` is that of the better of two classifiers, and so the worse.
-
-    Attributes:
-        c2st_components: The accuracy of the classifier that sees principal components.
-        c2st_columns: That of the one that sees the plain columns.
-        squared_displacement: The mean of ``|T(x) - x|^2``.
-    """
-
-    w2: float
-    sw2: float
-    c2st: float | None
-    c2st_low: float | None
-    c2st_high: float | None
-    worst_column: float
-    displacement: float | None
-    c2st_components: float | None
-    c2st_columns: float | None
-    squared_displacement: float | None
-
-    def worse_than(self, other: "Figures") -> list[str]:
-        """As for ``Quality``."""
-        return Quality(*self[:7]).worse_than(Quality(*other[:7]))
-
-
-class Identity(NamedTuple):
-    """Whether rows stayed who they were. A figure is None where it could not be measured.
-
-    Attributes:
-        kept: ``kept_share``. Higher is better.
-        apart: ``apart``, which is best at 0.5.
-        explained: For a harmoniser, the ``batch_share`` after the kept columns and the labels. It is best at 0.
-    """
-
-    kept: float | None
-    apart: float | None
-    explained: float | None = None
+_MOST_NAMED_COLOURS = 10
+_SHOWN_ROWS = 2000
+# Each table's title, and its columns' headings, fields and formats. A column with no figure is left out.
+_TABLES = {
+    "On held-out rows": [
+        ("C2ST, 50% is best", "c2st", ".1%"),
+        ("components", "c2st_components", ".1%"),
+        ("columns", "c2st_columns", ".1%"),
+        ("W2", "w2", ".4g"),
+        ("SW2", "sw2", ".4g"),
+        ("worst column", "worst_column", ".3g"),
+        ("displacement", "displacement", ".4g"),
+    ],
+    "Who each row is": [
+        ("kept", "kept", ".1%"),
+        ("apart, 50% is best", "apart", ".1%"),
+        ("batches explain", "explained", ".1%"),
+    ],
+}
 
 
 class StageResult(NamedTuple):
@@ -80,7 +61,7 @@ class StageResult(NamedTuple):
 
     name: str
     seconds: float
-    quality: Figures | None
+    quality: Quality | None
 
 
 @dataclass(frozen=True, repr=False)
@@ -88,111 +69,81 @@ class Report:
     """How good a fit is on held-out rows. It prints as the command's last lines, and is a table in a notebook.
 
     Attributes:
-        qualities: ``Figures`` for the "model", for the untranslated "start", for each baseline and for "real_rows".
+        qualities: A ``Quality`` for the "model", the untranslated "start", each baseline and "real_rows".
         stages: A ``StageResult`` for each stage, in order.
         worst_column_name: The column that is furthest from the target's.
         kept_step: The step whose weights validation chose.
         notes: What else the user should know, such as values that lie far from the others.
-        identities: An ``Identity`` for some of those lines, if rows have labels. A harmoniser has only these.
         points: Some rows of each cloud in the principal plane, by name, for ``plot``.
         checks: For a generator, the share of its rows that are "copied", and the "copied_floor" of real rows. A table
             with other columns or gaps adds "c2st_all_columns", and its baseline "c2st_independent_columns".
     """
 
-    qualities: Mapping[str, Figures]
-    stages: Sequence[StageResult] = ()
+    qualities: Mapping[str, Quality]
+    stages: Sequence[StageResult] = field(default_factory=list)
     worst_column_name: str = ""
     kept_step: int | None = None
     notes: Sequence[str] = ()
-    identities: Mapping[str, Identity] = field(default_factory=dict)
     points: Mapping[str, np.ndarray] = field(default_factory=dict, compare=False)
     checks: Mapping[str, float] = field(default_factory=dict)
 
     @property
     def worse_than(self) -> dict[str, list[str]]:
         """The measures in which the model is behind, by the baseline that is ahead."""
-        rivals = {name: one for name, one in self._in_order().items() if name not in ("model", "real_rows")}
-        behind = {name: self.qualities["model"].worse_than(one) for name, one in rivals.items()}
-        for name, one in self.identities.items():
-            model = self.identities["model"]
-            gaps = {"kept": (one.kept or 0) - (model.kept or 0), "apart": (model.apart or 0) - max(0.5, one.apart or 0)}
-            if name != "real_rows":
-                behind[name] = behind.get(name, []) + [
-                    measure for measure, gap in gaps.items() if gap > _IDENTITY_NOISE
-                ]
+        rivals = {name: line for name, line in self._in_order().items() if name not in ("model", "real_rows")}
+        behind = {name: self.qualities["model"].worse_than(line) for name, line in rivals.items()}
         return {name: measures for name, measures in behind.items() if measures}
 
     @property
     def verdict(self) -> str:
         """What the figures come to, in a few sentences."""
-        lines, model = [], self.qualities.get("model")
-        if not (model or self.identities):
-            return "\n".join([*self.notes, "No rows were held out, so nothing was measured."])
-        if model and model.c2st is None:
+        lines = list(self.notes)
+        if (model := self.qualities.get("model")) is None:
+            return "\n".join([*lines, "No rows were held out, so nothing was measured."])
+        if model.w2 is not None and model.c2st is None:
             lines.append("A classifier's accuracy needs 30 held-out rows of each cloud; --held-out keeps more.")
         if self.kept_step == 0:
             lines.append("The network did not improve on its start for the validation rows, so it is left out.")
         for name, measures in self.worse_than.items():
-            close = (
-                model is not None and measures == ["c2st"] and (model.c2st_low or 0) <= (self.qualities[name].c2st or 0)
-            )
             *others, last = (_MEASURES[measure] for measure in measures)
-            rival = _NAMES[name] + " rows" * (name == "start")
             listed = f"{', '.join(others)} and {last}" if others else last
-            lines.append(f"This model is worse than the {rival} in {listed}{', though within its interval' * close}.")
+            if measures == ["c2st"] and (model.c2st_low or 0) <= (self.qualities[name].c2st or 0):
+                listed += ", though within its interval"
+            lines.append(
+                f"This model is worse than the {'untranslated rows' if name == 'start' else _NAMES[name]} in {listed}."
+            )
         if any("kept" in measures for measures in self.worse_than.values()):
-            lines.append("Rows have lost their class. If the classes' shares differ, name their column with --keep.")
-        return "\n".join([*self.notes, *lines, *["No baseline is ahead of this model."] * (not self.worse_than)])
+            lines.append(
+                "Rows have lost their class. If the classes' proportions differ, name their column with --keep."
+            )
+        if not self.worse_than:
+            lines.append("No baseline is ahead of this model.")
+        return "\n".join(lines)
 
-    def _in_order(self) -> dict[str, Figures]:
+    def _in_order(self) -> dict[str, Quality]:
         return {name: self.qualities[name] for name in _NAMES if name in self.qualities}
 
-    def _tables(self) -> list[list[list[str]]]:
-        main = [
-            [
-                "On held-out rows",
-                "C2ST, 50% is best",
-                "components",
-                "columns",
-                "W2",
-                "SW2",
-                "worst column",
-                "displacement",
-            ]
-        ]
-        for name, one in self._in_order().items():
-            accuracy = "not measurable" if one.c2st is None else f"{one.c2st:.1%}"
-            interval = "" if one.c2st_low is None else f" ({one.c2st_low:.1%} to {one.c2st_high:.1%})"
-            figures = (_figure(one.w2), _figure(one.sw2), _figure(one.worst_column, ".3g"), _figure(one.displacement))
-            main.append(
-                [
-                    _NAMES[name],
-                    accuracy + interval,
-                    *(_figure(part, ".1%") for part in (one.c2st_components, one.c2st_columns)),
-                    *figures,
-                ]
-            )
-        stages, before = (
-            [["After the stage", "C2ST", "points gained", "displacement", "seconds"]],
-            self.qualities.get("start"),
-        )
-        for name, seconds, found in self.stages:
-            if found is None:
-                stages.append([name, "not kept", "", "", f"{seconds:.1f}"])
-                continue
-            gain = (
-                None
-                if before is None or None in (before.c2st, found.c2st)
-                else 100 * ((before.c2st or 0) - (found.c2st or 0))
-            )
-            stages.append(
-                [name, _figure(found.c2st, ".1%"), _figure(gain, "+.1f"), _figure(found.displacement), f"{seconds:.1f}"]
-            )
-            before = found
-        who = [["Who each row is", "kept", "apart, 50% is best", "batches explain"]]
-        who += [[_NAMES[name], *(_figure(part, ".1%") for part in one)] for name, one in self.identities.items()]
-        who = [cells[: 4 if any(row[3] for row in who[1:]) else 3] for cells in who]
-        return [table for table in (main, who, stages) if len(table) > 1]
+    def _tables(self) -> list[pd.DataFrame]:
+        tables = []
+        for title, columns in _TABLES.items():
+            cells = {
+                _NAMES[name]: {heading: _cell(line, measure, form) for heading, measure, form in columns}
+                for name, line in self._in_order().items()
+            }
+            tables.append(pd.DataFrame(cells).T.dropna(how="all").dropna(axis=1, how="all").rename_axis(title))
+        stages = {}
+        before = self.qualities.get("start", Quality())
+        for name, seconds, after in self.stages:
+            gain = f"{100 * (before.c2st - after.c2st):+.1f}" if after and before.c2st and after.c2st else None
+            stages[name] = {
+                "C2ST": _cell(Quality(c2st=after.c2st), "c2st", ".1%") if after else "not kept",
+                "points gained": gain,
+                "displacement": after and _cell(after, "displacement", ".4g"),
+                "seconds": f"{seconds:.1f}",
+            }
+            before = after or before
+        tables.append(pd.DataFrame(stages).T.rename_axis("After the stage"))
+        return [table.fillna("").reset_index() for table in tables if not table.empty]
 
     def __str__(self) -> str:
         return "\n\n".join([*map(_as_text, self._tables()), self.verdict])
@@ -200,12 +151,8 @@ class Report:
     __repr__ = __str__
 
     def _repr_html_(self) -> str:
-        def row(cells: Sequence[str], tag: str) -> str:
-            return f"<tr>{''.join(f'<{tag}>{html.escape(cell)}</{tag}>' for cell in cells)}</tr>"
-
-        tables = [row(head, "th") + "".join(row(cells, "td") for cells in body) for head, *body in self._tables()]
         verdict = [f"<p>{html.escape(line)}</p>" for line in self.verdict.splitlines()]
-        return "\n".join([*(f"<table>{table}</table>" for table in tables), *verdict])
+        return "\n".join([*(table.to_html(index=False) for table in self._tables()), *verdict])
 
     def plot(self) -> "Figure":
         """A matplotlib figure of the clouds in their principal plane, and of each line's C2ST with its interval.
@@ -213,7 +160,7 @@ class Report:
         If rows have labels or batches, it shows them before and after instead, coloured by each of those.
         """
         if "before" in self.points:
-            return _before_and_after(self.points)
+            return _labelled_clouds(self.points)
         figure = new_figure(3.2 * len(self.points) + 4.4, 3.3)
         clouds, bars = figure.subfigures(1, 2, squeeze=False, width_ratios=[3.2 * len(self.points) + 0.01, 4.4])[0]
         if self.points:
@@ -221,10 +168,7 @@ class Report:
         axes = bars.subplots()
         for name, one in reversed(self._in_order().items()):
             if one.c2st is not None:
-                reach = [
-                    [100 * (one.c2st - (one.c2st_low or one.c2st))],
-                    [100 * ((one.c2st_high or one.c2st) - one.c2st)],
-                ]
+                reach = 100 * np.abs([[one.c2st_low or one.c2st], [one.c2st_high or one.c2st]] - np.array(one.c2st))
                 axes.errorbar(
                     100 * one.c2st, _NAMES[name], xerr=reach, fmt="o", color="C1" if name == "model" else "0.4"
                 )
@@ -234,57 +178,42 @@ class Report:
 
     def summary(self) -> dict[str, Any]:
         """The report's part of ``summary.json``."""
-        found, model = self.qualities, self.identities.get("model")
-        shared = {"notes": list(self.notes), "worse_than": self.worse_than, **(model._asdict() if model else {})}
-        shared["identities"] = {name: one._asdict() for name, one in self.identities.items()}
-        if not found:
-            return shared
+        lines = {name: line._asdict() for name, line in self._in_order().items()}
         marks = {
-            f"{measure}_{mark}": getattr(found[name], measure)
+            f"{measure}_{mark}": lines[name][measure]
             for mark, name in (("start", "start"), ("floor", "real_rows"))
             for measure in ("c2st", "worst_column")
-            if name in found
+            if name in lines
         }
-        return (
-            found["model"]._asdict()
-            | marks
-            | dict(self.checks)
-            | shared
-            | {
-                "worst_column_name": self.worst_column_name,
-                "kept_step": self.kept_step,
-                "untranslated": found["start"]._asdict() if "start" in found else None,
-                "baselines": {
-                    name: one._asdict() for name, one in self._in_order().items() if name not in ("model", "start")
-                },
-                "stages": [
-                    {"name": name, "seconds": seconds, "quality": one and one._asdict()}
-                    for name, seconds, one in self.stages
-                ],
-            }
-        )
+        return {
+            **lines.pop("model", {}),
+            **marks,
+            **self.checks,
+            "notes": list(self.notes),
+            "worse_than": self.worse_than,
+            "worst_column_name": self.worst_column_name,
+            "kept_step": self.kept_step,
+            "untranslated": lines.pop("start", None),
+            "baselines": lines,
+            "stages": [
+                {"name": name, "seconds": seconds, "quality": line and line._asdict()}
+                for name, seconds, line in self.stages
+            ],
+        }
 
     @classmethod
-    def read(cls, summary: Mapping[str, Any], points: bytes | None = None) -> Self | None:
-        """The report in a run's summary, with the contents of its ``report.npz``. None if it has none."""
-        identities = {name: Identity(**one) for name, one in summary.get("identities", {}).items()}
-        shown = {} if points is None else dict(np.load(io.BytesIO(points)))
+    def read(cls, summary: Mapping[str, Any], points: Mapping[str, np.ndarray] | None = None) -> Self | None:
+        """The report in a run's summary, with the arrays of its ``report.npz``. None if it has none."""
         if "baselines" not in summary:
-            return cls({}, notes=summary["notes"], identities=identities, points=shown) if "notes" in summary else None
-        lines = {"model": summary, "start": summary.get("untranslated"), **summary["baselines"]}
-        if "untranslated" not in summary and "c2st_start" in summary:
-            lines["start"] = {name: summary.get(f"{name}_start") for name in Figures._fields} | {"displacement": 0.0}
+            return None
+        lines = {"model": summary, "start": summary["untranslated"], **summary["baselines"]}
         return cls(
-            {name: _quality(one) for name, one in lines.items() if one},
-            [
-                StageResult(one["name"], one["seconds"], one["quality"] and _quality(one["quality"]))
-                for one in summary.get("stages", [])
-            ],
+            {name: line for name, figures in lines.items() if (line := _quality(figures))},
+            [StageResult(stage["name"], stage["seconds"], _quality(stage["quality"])) for stage in summary["stages"]],
             summary["worst_column_name"],
             summary["kept_step"],
-            summary.get("notes", []),
-            identities,
-            shown,
+            summary["notes"],
+            points or {},
             {name: summary[name] for name in _CHECKS if name in summary},
         )
 
@@ -304,7 +233,7 @@ class Report:
         logger.finalize("success")
 
 
-def _before_and_after(points: Mapping[str, np.ndarray]) -> "Figure":
+def _labelled_clouds(points: Mapping[str, np.ndarray]) -> "Figure":
     colours = {name: classes for name, classes in points.items() if name.startswith("by ")}
     figure = new_figure(8.5, 3.4 * len(colours))
     for panels, (name, classes) in zip(
@@ -320,19 +249,42 @@ def _before_and_after(points: Mapping[str, np.ndarray]) -> "Figure":
     return figure
 
 
-def _quality(figures: Mapping[str, Any]) -> Figures:
-    return Figures._make(figures.get(name) for name in Figures._fields)
+def _quality(figures: Mapping[str, Any] | None) -> Quality | None:
+    line = Quality._make(map((figures or {}).get, Quality._fields))
+    return None if line == Quality() else line
 
 
-def _figure(value: float | None, form: str = ".4g") -> str:
-    return "" if value is None else format(value, form)
+def _cell(line: Quality, measure: str, form: str) -> str | None:
+    if (value := getattr(line, measure)) is None:
+        return "not measurable" if measure == "c2st" and line.w2 is not None else None
+    if measure == "c2st" and line.c2st_low is not None:
+        return f"{value:.1%} ({line.c2st_low:.1%} to {line.c2st_high:.1%})"
+    return format(value, form)
 
 
-def _as_text(table: list[list[str]]) -> str:
+def _as_text(frame: pd.DataFrame) -> str:
     """The first two columns are set to the left, and the others to the right."""
+    table = [list(frame), *frame.to_numpy().tolist()]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     sides = [str.ljust, str.ljust, *[str.rjust] * (len(widths) - 2)]
     return "\n".join(
         "   ".join(side(cell, width) for side, cell, width in zip(sides, cells, widths, strict=True)).rstrip()
         for cells in table
     )
+
+
+def before_and_after(
+    before: Tensor, after: Tensor, colours: Mapping[str, tuple[Tensor, Sequence[str]]]
+) -> dict[str, np.ndarray]:
+    """A report's points, with the name of each row's class in each of the ``colours``."""
+    plane, index = (
+        principal_plane(before, after),
+        sample_rows(torch.arange(len(before)), _SHOWN_ROWS, derived_generator("shown")),
+    )
+    index = index[
+        torch.randperm(len(index), generator=derived_generator("shown"))
+    ]  # so that no class covers the others
+    return {"before": (before[index] @ plane).numpy(), "after": (after[index] @ plane).numpy()} | {
+        f"by {name}": np.array([*names, "unknown"])[places[index].nan_to_num(len(names)).long().numpy()]
+        for name, (places, names) in colours.items()
+    }

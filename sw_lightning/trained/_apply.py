@@ -1,40 +1,28 @@
 """Using a finished run on new data."""
 
 import sys
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from sw_lightning._common.checks import as_tensor, check_count, check_strength
+from sw_lightning._common.checks import check_count, check_strength
+from sw_lightning._common.numerics import clipped
 from sw_lightning._common.paths import FileName, split_key
 from sw_lightning.color import Look
-from sw_lightning.encoders import Encoder, PCAEncoder, encode_pictures, read_pictures
-from sw_lightning.files import (
-    Cells,
-    ColumnChoice,
-    FarRows,
-    is_picture,
-    limited,
-    map_rows,
-    picture_files,
-    read_photo,
-    with_lists,
-    write_frames,
-    write_rows,
-)
+from sw_lightning.files import ColumnChoice, is_picture, picture_files, read_photo, read_pictures
+from sw_lightning.formats import StoredRun, open_run
+from sw_lightning.harmonize import HarmonizingMap
 from sw_lightning.modules import ResidualTranslator, SWGenerator
-from sw_lightning.stages import HarmonizingMap
-from sw_lightning.trained._picture_output import as_images, wants_pictures, write_pictures
-from sw_lightning.trained._run import SavedRun
+from sw_lightning.pictures import Encoder, PCAEncoder, as_images, encode_pictures, wants_pictures, write_pictures
+from sw_lightning.tables import Encoded, FarRows, move_file, with_lists, write_rows, write_table
+from sw_lightning.trained._load import encoder_of, model_of, moved_by, schema_of
 
-RowMap = Callable[..., np.ndarray]
-_PICTURES_AT_ONCE, _SAMPLES_AT_ONCE = 32, 8192
+_PICTURES_AT_ONCE = 32
+_SAMPLES_AT_ONCE = 8192
 
 
 def apply(
@@ -72,51 +60,58 @@ def apply(
     Raises:
         ValueError: If the arguments do not suit the run, or the input does not fit the model.
     """
-    saved, output = SavedRun(run), Path(output).expanduser()
-    model = saved.model()
+    saved = open_run(run)
+    output = Path(output).expanduser()
+    model = model_of(saved)
     if not isinstance(model, ResidualTranslator | SWGenerator | Look | HarmonizingMap):
         raise ValueError(f"a run of {saved.recipe} moves only its own points; train with translate to get a map")
     _check_arguments(model, source, count, strength, keep_luminance)
     check_place(source, output, overwrite)
-    path = None if source is None else split_key(source)[0]
     with tqdm(unit=" rows", delay=1, mininterval=0.2 if sys.stderr.isatty() else 10) as bar:
         if isinstance(model, SWGenerator):
             return _generate(saved, model.to(device), output, count or 0, seed, raw_text, bar)
-        assert source is not None and path is not None
+        assert source is not None
+        path = split_key(source)[0]
         if isinstance(model, Look):
             files = _pictures_in(path, bar)
             recoloured = (model(read_photo(file), strength, keep_luminance).image() for file in files.values())
             return write_pictures(output, list(files), recoloured, bar)
-        translator, share = model.to(device), 1.0 if strength is None else strength
-        far, limits = FarRows(model.schema.ranges, model.schema.names), model.schema.limits
-
-        def translate(rows: np.ndarray, cells: Cells | None = None) -> np.ndarray:
-            moved = _moved(translator, rows, cells or {}).numpy()
-            far.see(rows)
-            if not (np.isfinite(moved) | np.isnan(rows)).all():
-                raise ValueError(
-                    f"some of the rows after row {bar.n} translate to values that are not finite; check their units"
-                )
-            if share in (0, 1):
-                return moved if share else rows
-            return limited(torch.from_numpy(rows + share * (moved - rows)), limits).numpy()
-
+        mover = _Mover(model.to(device), 1.0 if strength is None else strength)
         if path.is_dir() or is_picture(path):
-            return _translate_pictures(saved, translate, path, output, device, bar)
-        on_start = partial(setattr, bar, "total")
-        count = map_rows(
-            source, output, _counted(translate, bar), model.schema, choice, raw_text=raw_text, on_start=on_start
-        )
-    far.warn()
+            return _translate_pictures(saved, mover, path, output, device, bar)
+
+        def counted(rows: Encoded) -> Tensor:
+            bar.update(len(rows.points))
+            return mover(rows)
+
+        count = move_file(source, output, counted, mover.schema, choice or ColumnChoice(), raw_text)
+    mover.far_rows.warn()
     return count
 
 
-def _moved(model: ResidualTranslator | HarmonizingMap, rows: np.ndarray, cells: Cells) -> Tensor:
-    schema = model.schema
-    context = schema.encoded(cells, len(rows))
-    if isinstance(model, ResidualTranslator):
-        return model.predict(rows, context)
-    return model.moved(as_tensor(rows), schema.numbered_batches(schema.batch_cells(cells), len(rows)), context)
+class _Mover:
+    """Moves chunks of rows a part of the way, and keeps count of those that lie far from the training rows."""
+
+    def __init__(self, model: ResidualTranslator | HarmonizingMap, strength: float) -> None:
+        self.schema = schema_of(model)
+        self.far_rows = FarRows(self.schema.ranges, self.schema.names)
+        self._model = model
+        self._strength = strength
+        self._done = 0
+
+    def __call__(self, rows: Encoded) -> Tensor:
+        moved = moved_by(self._model, self.schema, rows)
+        self.far_rows.see(rows.points.numpy())
+        if not (moved.isfinite() | rows.points.isnan()).all():
+            raise ValueError(
+                f"some of the rows after row {self._done} translate to values that are not finite; check their units"
+            )
+        self._done += len(moved)
+        if self._strength == 1:
+            return moved
+        if self._strength == 0:
+            return rows.points
+        return clipped(rows.points + self._strength * (moved - rows.points), self.schema.limits)
 
 
 def check_place(source: FileName | None, output: Path, overwrite: bool) -> None:
@@ -145,17 +140,8 @@ def _check_arguments(
         check_strength(strength)
 
 
-def _counted(function: RowMap, bar: tqdm) -> RowMap:
-    def counting(*given: Any) -> np.ndarray:
-        result = function(*given)
-        bar.update(len(result))
-        return result
-
-    return counting
-
-
-def _encoder(saved: SavedRun, output: Path, device: str) -> Encoder:
-    if (encoder := saved.encoder(device)) is None:
+def _encoder(saved: StoredRun, output: Path, device: str) -> Encoder:
+    if (encoder := encoder_of(saved, device)) is None:
         raise ValueError(f"{saved.folder} was not trained on pictures; give files of rows, such as .npy or .csv")
     if wants_pictures(output) and not encoder.decodes:
         raise ValueError("this run's encoder gives features and no pictures; name a .npy or .csv file as --output")
@@ -163,48 +149,52 @@ def _encoder(saved: SavedRun, output: Path, device: str) -> Encoder:
 
 
 def _generate(
-    saved: SavedRun, model: SWGenerator, output: Path, count: int, seed: int, raw_text: bool, bar: tqdm
+    saved: StoredRun, model: SWGenerator, output: Path, count: int, seed: int, raw_text: bool, bar: tqdm
 ) -> int:
     generator = torch.Generator().manual_seed(seed)
-    sizes, bar.total = (min(_SAMPLES_AT_ONCE, count - start) for start in range(0, count, _SAMPLES_AT_ONCE)), count
-    if model.schema.completion is not None and output.suffix.lower() != ".npy" and not wants_pictures(output):
-        frames = map(_counted(partial(model.sample_table, generator=generator), bar), sizes)
+    schema = schema_of(model)
+    bar.total = count
+
+    def chunks() -> Iterator[Tensor]:
+        for start in range(0, count, _SAMPLES_AT_ONCE):
+            yield (samples := model.sample(min(_SAMPLES_AT_ONCE, count - start), generator).cpu())
+            bar.update(0 if wants_pictures(output) else len(samples))
+
+    if schema.category_sampler is not None and output.suffix.lower() != ".npy" and not wants_pictures(output):
+        frames = (schema.whole_rows(features, generator) for features in chunks())
         if output.suffix.lower() == ".parquet":
-            frames = map(partial(with_lists, completion=model.schema.completion), frames)
-        return write_frames(output, frames, raw_text)
-    chunks = (model.sample(size, generator).cpu() for size in sizes)
+            frames = (with_lists(frame, schema.category_sampler) for frame in frames)
+        return write_table(output, frames, raw_text)
     if not wants_pictures(output):
-        return write_rows(
-            output,
-            map(_counted(np.asarray, bar), (chunk.numpy() for chunk in chunks)),
-            saved.columns,
-            raw_text=raw_text,
-        )
+        return write_rows(output, (chunk.numpy() for chunk in chunks()), model.columns)
     encoder = _encoder(saved, output, str(model.device))
     images = (
         image
-        for chunk in chunks
+        for chunk in chunks()
         for part in chunk.split(_PICTURES_AT_ONCE)
         for image in as_images(encoder.decode(part))
     )
     return write_pictures(output, [Path(f"{index:0{len(str(count - 1))}}") for index in range(count)], images, bar)
 
 
-def _translate_pictures(saved: SavedRun, translate: RowMap, path: Path, output: Path, device: str, bar: tqdm) -> int:
+def _translate_pictures(saved: StoredRun, mover: _Mover, path: Path, output: Path, device: str, bar: tqdm) -> int:
     encoder, files = _encoder(saved, output, device), _pictures_in(path, bar)
     paths = list(files.values())
     batches = (
         read_pictures(paths[at : at + _PICTURES_AT_ONCE], encoder.shape) / 255
         for at in range(0, len(paths), _PICTURES_AT_ONCE)
     )
+
+    def translate(images: Tensor) -> tuple[Tensor, Tensor]:
+        latents = encode_pictures(images, encoder, progress=False)
+        return latents, mover(Encoded(latents, pd.DataFrame()))
+
     if not wants_pictures(output):
-        return write_rows(
-            output, (_counted(translate, bar)(encode_pictures(images, encoder, False).numpy()) for images in batches)
-        )
+        return write_rows(output, (translate(images)[1].numpy() for images in batches))
 
     def translated(images: Tensor) -> Tensor:
-        latents = encode_pictures(images, encoder, progress=False)
-        result = encoder.decode(torch.from_numpy(translate(latents.numpy())))
+        latents, moved = translate(images)
+        result = encoder.decode(moved)
         # The components leave a picture's fine detail out, so that part stays as it was.
         return result + images - encoder.decode(latents) if isinstance(encoder, PCAEncoder) else result
 

@@ -10,9 +10,9 @@ from torch import nn
 from sw_lightning._common.modes import in_eval_mode
 from sw_lightning._common.paths import FileName, from_extra, replacing
 from sw_lightning.color import Look
+from sw_lightning.harmonize import HarmonizingMap
 from sw_lightning.modules import ResidualTranslator, SWGenerator
-from sw_lightning.stages import HarmonizingMap
-from sw_lightning.trained._run import Model
+from sw_lightning.trained._load import Model
 
 
 def export(model: Model, path: FileName) -> None:

@@ -75,7 +75,7 @@ def test_a_saved_fit_is_a_run(fitted, capsys):
     pd.testing.assert_frame_equal(pd.read_csv("moved.csv"), fitted.transform(lab(2)))
     again = Translator.load("out")
     assert again.report_ == fitted.report_ and len(again.report_.plot().axes) == 4
-    assert "<table>" in again.report_._repr_html_()
+    assert "<table" in again.report_._repr_html_()
     with pytest.raises(ValueError, match="already holds a run"):
         fitted.save("out")
     again.save("out", overwrite=True)

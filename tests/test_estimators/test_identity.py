@@ -10,7 +10,7 @@ from sklearn.model_selection import cross_val_score
 from sklearn.pipeline import make_pipeline
 from support import command, recipe, refusal
 
-from sw_lightning import Harmonizer, Translator, load
+from sw_lightning import Harmonizer, Translator
 from sw_lightning.metrics import apart, batch_share, kept_share
 from sw_lightning.stages import Batch, Chain, GaussianStage, SharesStage
 
@@ -53,11 +53,14 @@ def errors(moved):
     ],
 )
 def test_free_shares_find_the_batch_effect_and_no_more(source, target, shift):
-    x, y = lab(source, shift), lab(target, seed=1)
-    chain = Chain([SharesStage(), GaussianStage()])
-    chain.fit(Batch(*(torch.tensor(one[FEATURES].to_numpy()).float() for one in (x, y))))
-    x[FEATURES] = chain(torch.tensor(x[FEATURES].to_numpy()).float()).numpy()
-    assert all(error < (0.5 if kind in target else 2) for kind, error in errors(x).items())
+    found = []
+    for seed in range(0, 10, 2):
+        x, y = lab(source, shift, seed), lab(target, seed=seed + 1)
+        chain = Chain([SharesStage, GaussianStage])
+        chain.fit(Batch(*(torch.tensor(one[FEATURES].to_numpy()).float() for one in (x, y))))
+        x[FEATURES] = chain(torch.tensor(x[FEATURES].to_numpy()).float()).numpy()
+        found.append(errors(x))
+    assert all(error < (0.5 if kind in target else 2) for kind, error in pd.DataFrame(found).median().items())
 
 
 def test_the_report_says_who_changed_and_names_the_cure():
@@ -65,9 +68,9 @@ def test_the_report_says_who_changed_and_names_the_cure():
     forced, free = (
         Translator(label="kind", shares=shares, **QUICK).fit(source, target) for shares in ("equal", "free")
     )
-    assert forced.report_.identities["model"].kept < 0.6 and "kept" in forced.report_.worse_than["start"]
+    assert forced.report_.qualities["model"].kept < 0.6 and "kept" in forced.report_.worse_than["start"]
     assert "--shares free" in forced.report_.verdict and "--shares free" not in free.report_.verdict
-    assert free.summary_["kept"] > 0.98 and free.summary_["apart"] < 0.65 < free.report_.identities["start"].apart
+    assert free.summary_["kept"] > 0.98 and free.summary_["apart"] < 0.65 < free.report_.qualities["start"].apart
     assert max(errors(free.transform(lab({"a": 300, "b": 300}, 1.5, 2))).values()) < 0.7
     assert len(free.report_.plot().axes) == 4
 
@@ -99,9 +102,8 @@ def test_a_kept_class_is_matched_with_itself_wherever_it_lies(capsys):
         command("apply", "out", "--input", f"{name}.csv", "--output", f"moved_{name}.csv")
         moved = pd.read_csv(f"moved_{name}.csv").assign(kind=source.kind)
         assert max(errors(moved).values()) < 0.5 and moved.groupby("kind").x2.std().between(0.75, 1.3).all()
-    assert (load("out").predict(source.assign(kind="b")) - load("out").predict(source.assign(kind="a")))[
-        :, 0
-    ].median() > 10
+    as_a, as_b = (Translator.load("out").transform(source.assign(kind=kind)).x0 for kind in "ab")
+    assert (as_b - as_a).median() > 10
     assert "no value of site in common" in refusal(
         capsys,
         "translate",
@@ -155,7 +157,7 @@ def test_batches_move_to_the_reference_and_the_rest_of_the_table_stays(harmonize
     pd.testing.assert_frame_equal(moved.drop(columns=FEATURES), table.drop(columns=FEATURES))
     np.testing.assert_allclose(moved[moved.site == "one"][FEATURES], table[table.site == "one"][FEATURES], atol=1e-5)
     assert all(max(errors(rows).values()) < 0.9 for _, rows in moved.groupby("site"))
-    assert "only shifted: Tiny" in harmonizer.report_.verdict and harmonizer.report_.identities["model"].kept == 1
+    assert "only shifted: Tiny" in harmonizer.report_.verdict and harmonizer.report_.qualities["model"].kept == 1
     assert np.array_equal(harmonizer.transform(table[FEATURES].to_numpy(), batch=table.site), moved[FEATURES])
 
 

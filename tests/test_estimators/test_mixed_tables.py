@@ -92,7 +92,7 @@ def test_flags_leave_columns_out_and_override_kinds():
     real = shop(300)
     fitted = Synthesizer(**QUICK, ignore=["plan"], label="target", kinds={"visits": "category", "joined": "text"})
     assert list(fitted.fit(real).sample(5)) == ["visits", "region", "spent", "height", "weight", "member"]
-    assert "visits" not in fitted.module_.schema.columns
+    assert "visits" not in fitted.schema_.columns
     assert list(Synthesizer(**QUICK, columns=["height", "region"]).fit(real).sample(5)) == ["region", "height"]
     plain = Synthesizer(**QUICK, preset="standard", kinds=["none"]).fit(real.dropna()).sample(500)
     assert list(plain) == ["visits", "spent", "height", "weight", "member"] and plain.visits.min() < 0
@@ -110,11 +110,11 @@ def test_flags_leave_columns_out_and_override_kinds():
 def test_a_generator_that_copies_is_found_out(monkeypatch):
     from sw_lightning.estimators import _measuring
 
-    check = _measuring.checked_rows
+    check = _measuring._generator_checks
     monkeypatch.setattr(
         _measuring,
-        "checked_rows",
-        lambda data, schema, rows: check(data, schema, data.target.train[: len(rows)] + 1e-3),
+        "_generator_checks",
+        lambda data, rows, notes: check(data, data.target.train[: len(rows)] + 1e-3, notes),
     )
     report = Synthesizer(**QUICK).fit(np.random.default_rng(0).normal(size=(700, 8))).report_
     assert (
@@ -147,7 +147,7 @@ def test_a_translator_keeps_gaps_and_kinds_in_every_format(preset):
         np.testing.assert_allclose(found.weight, moved.weight, rtol=1e-5)
         assert found.visits.equals(moved.visits) and found.member.equals(moved.member)
     export(model := load("run"), "map.pt2")
-    rows = model.schema.rows(source[~gappy]).float()
+    rows = fitted.schema_.encode(source[~gappy]).points.float()
     torch.testing.assert_close(torch.export.load("map.pt2").module()(rows), model.predict(rows))
 
 
@@ -178,7 +178,7 @@ def test_codes_are_gaps_and_come_back_as_they_were(capsys):
 def test_a_column_that_begins_with_gaps_is_a_feature():
     table = shop(1500)[["height", "spent"]].assign(late=lambda rows: rows.height.mask(rows.index < 1200))
     table.to_csv("late.csv", index=False)
-    assert Synthesizer(**QUICK).fit("late.csv").module_.schema.columns == ["height", "spent", "late"]
+    assert Synthesizer(**QUICK).fit("late.csv").schema_.columns == ["height", "spent", "late"]
 
 
 def test_a_harmoniser_takes_a_batch_that_lacks_a_column(caplog):
@@ -277,7 +277,7 @@ def test_pandas_types_keep_their_meaning():
     )
     target = real.assign(pair=[[a + 100, b] for a, b in real.pair])
     translator, synthesizer = Translator(**QUICK).fit(real, target), Synthesizer(**QUICK).fit(target)
-    assert translator.module_.schema.columns == ["height", "pair[0]", "pair[1]", "small", "large", "agreed"]
+    assert translator.schema_.columns == ["height", "pair[0]", "pair[1]", "small", "large", "agreed"]
     moved = translator.transform(real)
     assert moved.grade.equals(real.grade) and moved.isna().equals(real.isna())
     for rows in (moved, synthesizer.sample(200)):

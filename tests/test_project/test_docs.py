@@ -12,10 +12,7 @@ from support import ROOT, command
 from sw_lightning.slicers import _registry
 
 PAGES = {page.relative_to(ROOT).as_posix(): page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]}
-RELEASED_PAGES = [
-    *(f"43a66f2:docs/{page}" for page in ("callback", "conventions", "datasets", "rates", "recipes", "slicers")),
-    *(f"{release}:README" for release in ("43a66f2", "aee886e")),
-]
+RELEASE = "380ffee"
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -48,33 +45,23 @@ def test_examples_run(found, monkeypatch):
     run(found, monkeypatch)
 
 
-def released_blocks(name, languages):
-    shown = subprocess.run(["git", "-C", ROOT, "show", f"{name}.md"], capture_output=True, text=True)
-    if shown.returncode:
-        pytest.skip("this is no git checkout with the release in its history")
-    assert blocks(shown.stdout, languages)
-    return blocks(shown.stdout, languages)
+def released_cases():
+    """The release's pages whose examples have changed since. The others run above."""
 
+    def git(*arguments):
+        return subprocess.run(["git", "-C", ROOT, *arguments], capture_output=True, text=True).stdout
 
-@pytest.mark.parametrize("name", RELEASED_PAGES)
-def test_the_released_examples_run_unchanged(name, monkeypatch):
-    run(released_blocks(name, "python"), monkeypatch)
+    for name in git("ls-tree", "-r", "--name-only", RELEASE, "README.md", "docs").split():
+        languages = "python" if name == "README.md" else "python|sh"
+        released = blocks(git("show", f"{RELEASE}:{name}"), languages) if name.endswith(".md") else []
+        if released and (name not in PAGES or released != blocks(PAGES[name].read_text(), languages)):
+            yield pytest.param(released, id=name)
 
 
 @pytest.mark.commands
-@pytest.mark.parametrize(
-    "name",
-    [
-        *(f"tutorials/{page}" for page in ("translate", "callbacks", "compare")),
-        *(
-            f"how-to/{page}"
-            for page in ("callback", "data", "datasets", "flows", "loss", "modules", "pictures", "runs", "slicers")
-        ),
-        "concepts",
-    ],
-)
-def test_the_manual_of_version_0_2_runs_unchanged(name, monkeypatch):
-    run(released_blocks(f"aee886e:docs/{name}", "python|sh"), monkeypatch)
+@pytest.mark.parametrize("released", list(released_cases()))
+def test_the_released_examples_run_unchanged(released, monkeypatch):
+    run(released, monkeypatch)
 
 
 @pytest.mark.parametrize(
@@ -91,6 +78,7 @@ def test_every_public_name_is_in_the_reference_with_a_docstring():
     packages = {path.parent.name for path in ROOT.glob("sw_lightning/[a-z]*/__init__.py")} | {
         "callbacks",
         "datamodules",
+        "settings",
     }
     assert packages == {page.stem for page in ROOT.glob("docs/reference/*.md")}
     for module in (importlib.import_module(f"sw_lightning.{package}") for package in packages):

@@ -1,58 +1,88 @@
 """Imports run one way, and never into another subpackage's private files."""
 
 import ast
+import re
+import subprocess
+import sys
 
 import pytest
 from support import ROOT
 
 CORE = [
-    "files",
+    "_common",
+    "formats",
     "transport",
     "theory",
-    "busemann",
     "slicers",
     "loss",
-    "stages",
-    "encoders",
-    "color",
+    "busemann",
     "labelled",
     "metrics",
     "rates",
-    "tracing",
+    "stages",
     "modules",
+    "files",
+    "color",
+    "callbacks",
+    "datamodules",
+]
+TOOLKIT = [
+    "settings",
+    "pictures",
+    "tables",
+    "comparison",
+    "reports",
+    "harmonize",
     "_runs",
     "trained",
+    "estimators",
+    "recipes",
 ]
-ALLOWED = {f"sw_lightning/{name}": CORE[: index + 1] for index, name in enumerate(CORE)} | {
-    "callbacks": [*CORE, "callbacks"],
-    "datamodules": [*CORE, "datamodules"],
-    "sw_lightning/estimators": [*CORE, "callbacks", "datamodules", "estimators"],
-    "recipes": [*CORE, "callbacks", "datamodules", "estimators", "recipes"],
-}
+ROOMS = [*CORE, *TOOLKIT]
 
 
-def imported(folder):
+def files_of(room):
+    return [*ROOT.glob(f"sw_lightning/{room}.py"), *ROOT.glob(f"sw_lightning/{room}/*.py"), *ROOT.glob(f"{room}/*.py")]
+
+
+def imported(room):
     """Each import from this package, as the parts of its dotted name after ``sw_lightning``."""
-    for path in (ROOT / folder).glob("*.py"):
+    for path in files_of(room):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 for alias in node.names:
                     package, *parts = f"{getattr(node, 'module', '')}.{alias.name}".strip(".").split(".")
-                    if package == "sw_lightning" and parts and parts[0] in ALLOWED["recipes"]:
+                    if package == "sw_lightning" and parts and parts[0] in ROOMS:
                         yield parts
 
 
-def test_every_subpackage_is_listed():
-    assert {path.parent.name for path in ROOT.glob("sw_lightning/*/__init__.py")} == {*CORE, "estimators"}
+def test_every_room_is_listed():
+    inside = {path.stem for path in ROOT.glob("sw_lightning/*") if not path.name.startswith(("__", "py."))}
+    assert inside | {"callbacks", "datamodules", "recipes"} == set(ROOMS)
 
 
-@pytest.mark.parametrize("folder", ALLOWED)
-def test_a_layer_imports_only_public_names_from_below(folder):
-    others = [parts for parts in imported(folder) if parts[0] != folder.split("/")[-1]]
-    assert {parts[0] for parts in others} <= set(ALLOWED[folder])
-    assert [parts for parts in others if parts[0] != "_runs" and any(part[0] == "_" for part in parts)] == []
+@pytest.mark.parametrize("room", ROOMS)
+def test_a_room_imports_only_from_those_before_it_and_not_their_private_files(room):
+    others = [parts for parts in imported(room) if parts[0] != room]
+    assert {parts[0] for parts in others} <= set(ROOMS[: ROOMS.index(room)])
+    assert [parts for parts in others if parts[0] != "_runs" and any(part[0] == "_" for part in parts[1:])] == []
 
 
-def test_the_shared_helpers_import_no_subpackage():
-    helpers = "".join(path.read_text() for path in ROOT.glob("sw_lightning/_[a-z]*.py"))
-    assert helpers and not any(f"sw_lightning.{name}" in helpers for name in CORE)
+def test_only_formats_tests_a_version():
+    sources = [path for room in ROOMS if room != "formats" for path in files_of(room)]
+    assert [
+        path.name for path in sources if re.search(r'(\["format"\]|\.format) *[<>]|FORMAT *[<>=!]', path.read_text())
+    ] == []
+
+
+@pytest.mark.parametrize(
+    ("before", "statement", "unwanted"),
+    [
+        ("lightning", "from sw_lightning import SlicedWassersteinLoss, SWGenerator, callbacks", "pandas pyarrow"),
+        ("os", "import sw_lightning.recipes._command, sw_lightning.recipes.ffhq_translate", "torch sklearn"),
+    ],
+)
+def test_what_is_light_stays_light(before, statement, unwanted):
+    script = f"import sys, {before}; known = {{*sys.modules}}; {statement}; print(*{{*sys.modules}} - known)"
+    loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
+    assert loaded and not {*unwanted.split(), "sw_lightning.files", "sw_lightning.tables"} & set(loaded)

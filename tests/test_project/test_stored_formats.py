@@ -2,11 +2,13 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
+from PIL import Image
 from support import ROOT, command, recipe, refusal
 
 from sw_lightning import (
@@ -44,7 +46,9 @@ def test_a_run_resumes_from_its_config(name, folder):
     shutil.copy(folder / "points.npz", ".")
     old, new = json.loads((folder / name / "summary.json").read_text()), recipe(name, "--resume", "--steps", 40)
     assert new["steps"] == 40 and new["sw2"] < new["sw2_start"] == old["sw2_start"]
-    assert set(old) <= set(new) and (old["settings"] | {"steps": 40}).items() <= new["settings"].items()
+    assert (
+        set(old) - {"identities"} <= set(new) and (old["settings"] | {"steps": 40}).items() <= new["settings"].items()
+    )
 
 
 def test_a_later_format_is_refused_by_name():
@@ -78,10 +82,11 @@ def test_a_config_of_format_1_keeps_its_method():
 def test_released_runs_on_tables_go_on_and_a_misread_is_named(capsys):
     shutil.copytree(FIXTURES / "format-1-tables", ".", dirs_exist_ok=True)
     assert recipe("translate", "--resume", "--steps", 4, out="plain")["columns"] == ["x", "y", "z"]
-    command("apply", "gases", "--input", "gases_b.csv", "--output", "moved.csv")
+    arguments = ("gases", "--input", "gases_b.csv", "--output", "moved.csv")
+    assert "choose with --columns" in refusal(capsys, "apply", *arguments)
+    command("apply", *arguments, "--columns", "CO", "O3")
     assert (pd.read_csv("moved.csv") == pd.read_csv("gases_b.csv")).all().tolist() == [False, True, False]
-    line = refusal(capsys, "translate", "--resume", "--steps", 4, out="gases")
-    assert "misread" in line and "--columns CO O3" in line
+    assert "--columns" in refusal(capsys, "translate", "--resume", "--steps", 4, out="gases")
     assert recipe("translate", "--resume", "--steps", 4, "--columns", "CO", "O3", out="gases")["steps"] == 4
 
 
@@ -100,3 +105,49 @@ def test_a_generator_of_format_3_keeps_its_categories_and_its_gaps():
     made = Synthesizer.load(folder / "mixed").sample(30, seed=0)
     pd.testing.assert_frame_equal(made, pd.read_csv(folder / "mixed_samples.csv"), check_dtype=False, atol=2e-3)
     assert made.x.isna().any() and set(made.kind) == {"a", "b"}
+
+
+MORE = FIXTURES / "format-3-more"
+TRANSLATORS = {"optimal": "blob", "free": "few", "learned": "blob", "wide": "wide"}
+
+
+@pytest.mark.parametrize("name", TRANSLATORS)
+def test_other_translators_of_format_3_give_what_they_gave(name):
+    rows = torch.from_numpy(np.load(MORE / "points.npz")[TRANSLATORS[name]][:8]).float()
+    module, expected = load(MORE / name), np.load(MORE / "expected.npz")
+    np.testing.assert_allclose(module.predict(rows), expected[name], rtol=1e-4, atol=1e-4)
+    bare = ResidualTranslator(**module.hparams)
+    bare.load_state_dict(torch.load(MORE / name / "checkpoints/last.ckpt", weights_only=True)["state_dict"])
+    # In training mode it uses the last weights, which validation may have turned down.
+    np.testing.assert_allclose(bare.train()(rows).detach(), expected[f"{name}-last"], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["pictures", "color"])
+def test_runs_on_pictures_of_format_3_give_what_they_gave(name):
+    command("apply", MORE / name, "--input", MORE / "dark/1.png", "--output", "made.png")
+    np.testing.assert_allclose(np.asarray(Image.open("made.png"), int), np.load(MORE / "expected.npz")[name], atol=1)
+
+
+@pytest.mark.parametrize("name", [*TRANSLATORS, "pictures", "color"])
+def test_other_runs_of_format_3_resume(name, capsys):
+    shutil.copytree(MORE, ".", dirs_exist_ok=True)
+    old = json.loads((MORE / name / "summary.json").read_text())
+    new = recipe(old["recipe"], "--resume", "--steps", old["steps"] + 5, out=name)
+    assert f"Resuming from step {old['steps']}" in capsys.readouterr().out
+    assert new["sw2_start"] == pytest.approx(old["sw2_start"]) and new["sw2"] == pytest.approx(old["sw2"], rel=0.3)
+
+
+def test_a_harmoniser_of_format_3_keeps_its_covariates_and_takes_a_new_batch():
+    table, harmonizer = pd.read_csv(MORE / "labs.csv"), Harmonizer.load(MORE / "harmonize")
+    moved = harmonizer.transform(table)[["x", "y", "visits"]].to_numpy(float)
+    np.testing.assert_allclose(moved[::10], np.load(MORE / "expected.npz")["harmonize"], rtol=1e-4, atol=1e-4)
+    assert harmonizer.report_.qualities["model"].explained < harmonizer.report_.qualities["start"].explained
+    new = table[table.lab == "b"].assign(lab="d", y=lambda rows: rows.y + 2)
+    assert harmonizer.partial_fit(new).transform(new).y.mean() == pytest.approx(np.nanmean(moved[:, 1]), abs=0.3)
+
+
+def test_stored_stages_do_not_depend_on_the_preset(monkeypatch):
+    module, rows = load(MORE / "learned"), torch.randn(5, 2)
+    monkeypatch.setattr(ResidualTranslator, "presets", {"chain": replace(module.method, before=[], after=[])})
+    (other := ResidualTranslator(**module.hparams)).load_state_dict(module.state_dict())
+    assert torch.equal(other.predict(rows), module.predict(rows)) and len(other.after.stages) == 1

@@ -16,8 +16,8 @@ import pytest
 import torch
 from support import ROOT, recipe, refusal
 
-from sw_lightning._runs import _folder, _training
-from sw_lightning._runs._training import _AtomicCheckpoints
+from sw_lightning._runs import _training
+from sw_lightning._runs._run import Run
 
 FLAGS = ["--source", "x.npy", "--target", "y.npy", "--hidden", "8", "--batch-size", "32", "--accelerator", "cpu"]
 
@@ -117,10 +117,11 @@ def test_runs_are_numbered_and_the_latest_is_resumed():
 
 
 def test_a_failed_save_leaves_the_last_good_checkpoint():
-    _AtomicCheckpoints().save_checkpoint({"step": 1}, "last.ckpt")
+    (run := Run("flow", [], "out")).begin()
+    run.save_checkpoint({"step": 1})
     with pytest.raises(Exception, match="pickle|local"):
-        _AtomicCheckpoints().save_checkpoint({"step": lambda: 2}, "last.ckpt")
-    assert torch.load("last.ckpt", weights_only=True) == {"step": 1}
+        run.save_checkpoint({"step": lambda: 2})
+    assert torch.load("out/checkpoints/last.ckpt", weights_only=True) == {"step": 1}
 
 
 def test_a_changed_input_is_not_resumed(capsys):
@@ -141,12 +142,11 @@ def test_overwrite_removes_a_runs_files_and_no_others(capsys):
 
 
 def test_runs_that_start_at_once_do_not_share_a_folder(capsys):
-    chosen = _folder.next_folder("flow")
-    assert _folder.make_numbered(chosen) != _folder.make_numbered(chosen)
-    Path("out").mkdir()
-    lock = _folder.locked(Path("out"))
+    runs = [Run("flow", [], out) for out in (None, None, "out")]
+    for run in runs:
+        run.begin()
+    assert runs[0].folder != runs[1].folder
     assert "another run is writing" in refusal(capsys, "flow", "--overwrite")
-    lock.release()
 
 
 def test_a_full_disk_is_one_line_and_the_checkpoint_stays(capsys, monkeypatch):

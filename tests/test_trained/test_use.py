@@ -49,7 +49,7 @@ def test_load_gives_the_model_that_wrote_the_outputs(runs):
 @pytest.mark.parametrize("suffix", ["csv", "tsv.gz", "parquet"])
 def test_a_table_keeps_its_order_and_its_other_columns(runs, suffix, monkeypatch):
     monkeypatch.setattr("sw_lightning.files._tables._CHUNK_CELLS", 6)
-    monkeypatch.setattr("sw_lightning.files._lines.MAX_TABLE_BYTES", 10)
+    monkeypatch.setattr("sw_lightning.files._arrays.MAX_ARRAY_BYTES", 10)
     new = table(50, seed=5).assign(note=["=1+1", 'a,"b"'] * 25, code="007", debt=-3)[
         ["code", "time", "note", "dose", "debt", "height"]
     ]
@@ -68,7 +68,7 @@ def test_a_table_keeps_its_order_and_its_other_columns(runs, suffix, monkeypatch
 
 
 def test_arrays_are_streamed_and_a_failure_leaves_no_output(runs, monkeypatch, capsys):
-    monkeypatch.setattr("sw_lightning.files._streams._CHUNK_VALUES", 30)
+    monkeypatch.setattr("sw_lightning.tables._streaming._CHUNK_VALUES", 30)
     monkeypatch.setattr("sw_lightning.files._arrays.MAX_ARRAY_BYTES", 10)
     rows = table(95).to_numpy(copy=True)
     np.save("in.npy", rows)

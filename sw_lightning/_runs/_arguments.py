@@ -10,18 +10,17 @@ from typing import Any
 import torch
 
 from sw_lightning._common.checks import check_share, choose
+from sw_lightning.settings import LossSettings, OnDevice, RateSettings
 from sw_lightning.slicers import Slicer, register_slicer
 
-# Parsed flags or an estimator. Their attributes are only known at run time.
-Options = Any
-
-OPTIMIZERS = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
+_OPTIMIZERS = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
 
 
-def chosen_device(options: Options) -> str:
-    if choose("accelerator", options.accelerator, ("auto", "cpu", "cuda")) == "cuda" and not torch.cuda.is_available():
+def chosen_device(settings: OnDevice) -> str:
+    accelerator = choose("accelerator", settings.accelerator, ("auto", "cpu", "cuda"))
+    if accelerator == "cuda" and not torch.cuda.is_available():
         raise ValueError("--accelerator cuda was given, but torch finds no GPU; leave the flag out to use the CPU")
-    return "cuda" if options.accelerator != "cpu" and torch.cuda.is_available() else "cpu"
+    return "cuda" if accelerator != "cpu" and torch.cuda.is_available() else "cpu"
 
 
 def check_fits(what: str, values: int) -> None:
@@ -46,28 +45,25 @@ def import_object(name: str) -> Any:
         raise ValueError(f"cannot import {name}: {error}; run from the folder that holds the module") from error
 
 
-def optimizer_arguments(options: Options, nesterov: bool = False) -> dict[str, Any]:
-    """``optimizer`` or ``momentum`` for a module, as far as the flags give them."""
-    name, momentum = getattr(options, "optimizer", None), getattr(options, "momentum", None)
+def optimizer_arguments(settings: RateSettings, nesterov: bool = False) -> dict[str, Any]:
+    """``optimizer`` or ``momentum`` for a module, as far as the settings give them."""
+    momentum = settings.momentum
     if momentum is not None:
         check_share("--momentum", momentum)
-    if name is None:
+    if settings.optimizer is None:
         return {} if momentum is None else {"momentum": momentum}
-    if name == "sgd":
-        return {"optimizer": partial(torch.optim.SGD, momentum=momentum or 0.0, nesterov=nesterov and bool(momentum))}
-    return {
-        "optimizer": partial(
-            OPTIMIZERS[choose("optimizer", name, OPTIMIZERS)], betas=(0.9 if momentum is None else momentum, 0.999)
-        )
-    }
+    kind = _OPTIMIZERS[choose("optimizer", settings.optimizer, _OPTIMIZERS)]
+    if kind is torch.optim.SGD:
+        return {"optimizer": partial(kind, momentum=momentum or 0.0, nesterov=nesterov and bool(momentum))}
+    return {"optimizer": partial(kind, betas=(0.9 if momentum is None else momentum, 0.999))}
 
 
-def loss_arguments(options: Options) -> dict[str, Any]:
+def loss_arguments(settings: LossSettings) -> dict[str, Any]:
     """The arguments that all SW modules take."""
-    if isinstance(options.slicer, str) and ":" in options.slicer:
-        found = import_object(options.slicer)
+    if isinstance(settings.slicer, str) and ":" in settings.slicer:
+        found = import_object(settings.slicer)
         if not (isinstance(found, type) and issubclass(found, Slicer)):
-            raise ValueError(f"{options.slicer} is not a subclass of sw_lightning.Slicer; name the slicer's class")
-        register_slicer(options.slicer, found)
+            raise ValueError(f"{settings.slicer} is not a subclass of sw_lightning.Slicer; name the slicer's class")
+        register_slicer(settings.slicer, found)
     names = ("slicer", "slicer_options", "num_slices", "p", "root", "lr", "seed")
-    return {name: value for name in names if (value := getattr(options, name)) is not None}
+    return {name: value for name in names if (value := getattr(settings, name)) is not None}

@@ -1,0 +1,30 @@
+from .comparison import compare as compare
+from .estimators import Harmonizer as Harmonizer
+from .estimators import Synthesizer as Synthesizer
+from .estimators import Translator as Translator
+from .labelled import dataset_distance as dataset_distance
+from .labelled import dataset_distance_matrix as dataset_distance_matrix
+from .loss import SlicedWassersteinLoss as SlicedWassersteinLoss
+from .loss import UniformSphere as UniformSphere
+from .loss import sampling_floor as sampling_floor
+from .loss import sliced_plan as sliced_plan
+from .loss import sliced_wasserstein as sliced_wasserstein
+from .loss import spherical_sliced_wasserstein as spherical_sliced_wasserstein
+from .loss import unbalanced_sliced_wasserstein as unbalanced_sliced_wasserstein
+from .metrics import c2st as c2st
+from .modules import DatasetFlow as DatasetFlow
+from .modules import DivergenceError as DivergenceError
+from .modules import ParticleFlow as ParticleFlow
+from .modules import ResidualTranslator as ResidualTranslator
+from .modules import SWGenerator as SWGenerator
+from .modules import SWModule as SWModule
+from .reports import Report as Report
+from .slicers import Clouds as Clouds
+from .slicers import Slicer as Slicer
+from .stages import SlicedMap as SlicedMap
+from .theory import effective_dimension as effective_dimension
+from .theory import essf as essf
+from .trained import load as load
+from .transport import GaussianMap as GaussianMap
+
+__version__: str
