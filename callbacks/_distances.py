@@ -72,7 +72,8 @@ class DistanceMonitor(EvaluatingCallback):
             "sw2": SlicedWassersteinDistance(sync_on_compute=False),
             "bures": BuresDistance(sync_on_compute=False),
         }
-        self._w2_samples, self._has_spoken = w2_samples, False
+        self._w2_samples = w2_samples
+        self._has_spoken = False
         self._marks: dict[str, float] = {}
 
     def measure(self, pl_module: LightningModule) -> dict[str, float]:
@@ -95,7 +96,8 @@ class DistanceMonitor(EvaluatingCallback):
         return {name: value / (len(found) ** 0.5 if name.endswith("_error") else 1) for name, value in means.items()}
 
     def _of_pair(self, outputs: Tensor, target: Tensor) -> dict[str, float]:
-        device, values = outputs.device if outputs.is_cuda else "cpu", {}
+        device = outputs.device if outputs.is_cuda else "cpu"
+        values = {}
         x, y = (sample_rows(rows, _MOST_ROWS, derived_generator("monitor")).to(device) for rows in (outputs, target))
         for name, metric in self._metrics.items():
             metric.to(device).update(x, self._law if name == "sw2" and self._law is not None else y)
@@ -115,7 +117,8 @@ class DistanceMonitor(EvaluatingCallback):
         values = self._distances(pairs)
         if is_start:
             self._marks = _marked(values, "_start")
-            (outputs, target), reference = pairs[0], self._reference
+            (outputs, target) = pairs[0]
+            reference = self._reference
             if reference is None and self._law is not None:
                 reference = sample_law(self._law, len(outputs), outputs, derived_seed("floor")).detach()
             if reference is not None:

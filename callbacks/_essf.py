@@ -27,7 +27,9 @@ from sw_lightning.theory import DimensionEstimator, make_estimator
 # An optimiser that steps only now and then is waited for, for this many batches.
 _LONGEST_LOOK = 10
 # Readouts take four more backward passes, so they grow rarer.
-_FIRST_READING, _LONGEST_READING, _LEAST_READINGS = 50, 800, 3
+_FIRST_READING = 50
+_LONGEST_READING = 800
+_LEAST_READINGS = 3
 
 
 class ESSFCallback(EitherCallback):
@@ -105,7 +107,8 @@ class ESSFCallback(EitherCallback):
         )
         uses_batch = self._policy.force or any(value is not None for value in described)
         self._watch = Watch(self._estimates, samples, interval, uses_batch)
-        self._chosen_loss, self._chosen_optimizer = loss, optimizer
+        self._chosen_loss = loss
+        self._chosen_optimizer = optimizer
         self._probe: Probe | None = None
         self._strategy: Strategy | None = None
         self._reset()
@@ -162,9 +165,9 @@ class ESSFCallback(EitherCallback):
         """In ``mode="loss"``, multiply an SW term by hand. The callback then scales no term by itself."""
         if self.mode != "loss":
             raise ValueError("scale() would apply the multiplier twice; it is for mode='loss'")
-        return (
-            self._strategy.scale(term, self._probe) if isinstance(self._strategy, TermScale) else term * self.multiplier
-        )
+        if isinstance(self._strategy, TermScale):
+            return self._strategy.scale(term, self._probe)
+        return term * self.multiplier
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage != "fit":
@@ -181,7 +184,9 @@ class ESSFCallback(EitherCallback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._let_go()
-        held, optimizers, chosen = held_losses(pl_module, self._chosen_loss), trainer.optimizers, self._chosen_optimizer
+        held = held_losses(pl_module, self._chosen_loss)
+        optimizers = trainer.optimizers
+        chosen = self._chosen_optimizer
         if chosen is not None and chosen >= len(optimizers):
             raise ValueError(f"optimizer={chosen} is out of range; the model's optimisers are {names(optimizers)}")
         if isinstance(pl_module, SWModule):
@@ -189,7 +194,8 @@ class ESSFCallback(EitherCallback):
                 raise ValueError("this module's loss has one term, so lr='auto' needs ESSFCallback(mode='rate')")
             if self._policy.automatic and pl_module.lr != "auto":
                 raise ValueError(f"ESSFCallback(lr='auto') contradicts the module's lr={pl_module.lr}; give only one")
-        self._followed, self._first_batch = None if self._chosen_loss is None else held[0].slicer, self._watch.batches
+        self._followed = None if self._chosen_loss is None else held[0].slicer
+        self._first_batch = self._watch.batches
         self._strategy = self._strategy_for(trainer, pl_module, held)
 
     def _strategy_for(self, trainer: Trainer, module: LightningModule, held: list[SlicedWassersteinLoss]) -> Strategy:
@@ -201,7 +207,8 @@ class ESSFCallback(EitherCallback):
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         self._close_probe()
-        watch, strategy = self._watch, self._strategy
+        watch = self._watch
+        strategy = self._strategy
         assert strategy is not None
         watch.device = pl_module.device
         watch.batch, is_allowed = (
@@ -216,7 +223,8 @@ class ESSFCallback(EitherCallback):
             self._probe = Probe(strategy.on_record, on_terms, self._known, strategy.needs_curvature)
 
     def _on_terms(self, loss: Tensor, terms: list[Term]) -> None:
-        watch, strategy = self._watch, self._strategy
+        watch = self._watch
+        strategy = self._strategy
         assert strategy is not None
         terms = agreed_terms([term for term in terms if self._followed in (None, term.record.slicer)], loss.device)
         watch.measure(terms)
@@ -242,7 +250,9 @@ class ESSFCallback(EitherCallback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: object, batch: Any, batch_idx: int
     ) -> None:
-        watch, strategy, problem = self._watch, self._strategy, None if self._probe is None else self._probe.problem
+        watch = self._watch
+        strategy = self._strategy
+        problem = None if self._probe is None else self._probe.problem
         assert strategy is not None
         self._close_probe()
         strategy.end_batch(last=trainer.global_step == trainer.max_steps or trainer.should_stop)
@@ -251,7 +261,8 @@ class ESSFCallback(EitherCallback):
             self._announce(strategy, problem)
             watch.plan_next_look(strategy.early_looks())
             self._look_began = None
-        watch.batches, watch.batch = watch.batches + 1, None
+        watch.batches = watch.batches + 1
+        watch.batch = None
         if watch.batches == 1 or watch.batches % max(1, trainer.log_every_n_steps) == 0:  # type: ignore[attr-defined]
             self._log(trainer, strategy)
             if not self._drawn:
@@ -259,7 +270,8 @@ class ESSFCallback(EitherCallback):
 
     def _announce(self, strategy: Strategy, problem: str | None) -> None:
         """Once, and again only if a term turns up later."""
-        watch, estimated = self._watch, bool(self._estimates.by_kind)
+        watch = self._watch
+        estimated = bool(self._estimates.by_kind)
         has_found = watch.has_terms or (watch.uses_batch and estimated)
         if self._has_found not in (True, has_found) and (estimated or not watch.has_terms):
             self._has_found = has_found
@@ -289,11 +301,15 @@ class ESSFCallback(EitherCallback):
         self._close_probe()
         if self._strategy is not None:
             self._strategy.close()
-        self._saved, self._strategy, self._watch.batch = self._strategys_state(), None, None
+        self._saved = self._strategys_state()
+        self._strategy = None
+        self._watch.batch = None
 
     def _strategys_state(self) -> dict[str, Any]:
         strategy = self._strategy
-        return self._saved if strategy is None else {"applied": strategy.applied, "lanes": strategy.states()}
+        if strategy is None:
+            return self._saved
+        return {"applied": strategy.applied, "lanes": strategy.states()}
 
     def _log(self, trainer: Trainer, strategy: Strategy) -> None:
         if (leading := self._estimates.leading) is None:
@@ -302,7 +318,8 @@ class ESSFCallback(EitherCallback):
         log_scalars(trainer, scalars | ({} if (rate := strategy.applied_lr()) is None else {"essf/effective_lr": rate}))
 
     def _draw(self, trainer: Trainer) -> None:
-        spectrum, k = self._estimates.spectrum, self.effective_dim
+        spectrum = self._estimates.spectrum
+        k = self.effective_dim
         if spectrum is not None and k is not None and 0 < spectrum.trace < math.inf:
             self._drawn = True
             log_figure(trainer, "essf/spectrum", lambda: spectrum_figure(spectrum.eigenvalues, k))
@@ -314,9 +331,11 @@ class ESSFCallback(EitherCallback):
         return {"format": FORMAT, "readouts": list(map(list, self._readouts)), **own, **self._strategys_state()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        estimates, watch = self._estimates, self._watch
+        estimates = self._estimates
+        watch = self._watch
         state = migrated_callback_state(state_dict, *estimates.convention(None))
-        watch.batches, self._saved = state["batches"], {name: state[name] for name in ("applied", "lanes")}
+        watch.batches = state["batches"]
+        self._saved = {name: state[name] for name in ("applied", "lanes")}
         self._readouts = list(map(readouts.Readout._make, state.get("readouts", [])))
         saved = {kind: Estimate(**values) for kind, values in state["estimates"].items()}
         # Dimensions that the user has changed since the checkpoint win over it.
@@ -324,4 +343,6 @@ class ESSFCallback(EitherCallback):
             estimates.fixed_k in (None, one.effective_dim) and estimates.fixed_d in (None, one.ambient_dim)
             for one in saved.values()
         ):
-            estimates.by_kind, watch.look_at, watch.has_terms = saved, state["look_at"], state["has_terms"]
+            estimates.by_kind = saved
+            watch.look_at = state["look_at"]
+            watch.has_terms = state["has_terms"]

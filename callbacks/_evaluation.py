@@ -42,7 +42,8 @@ class Schedule:
 
     def start(self, trainer: Trainer, keys: Collection[str]) -> None:
         """Find the callbacks that read one of ``keys``, as ``EarlyStopping`` and ``ModelCheckpoint`` do."""
-        self.began, self.spent = time.perf_counter(), 0.0
+        self.began = time.perf_counter()
+        self.spent = 0.0
         callbacks = trainer.callbacks  # type: ignore[attr-defined]
         readers = [one for one in callbacks if isinstance(key := getattr(one, "monitor", None), str) and key in keys]
         self.is_read = bool(readers) or any(config.monitor in keys for config in trainer.lr_scheduler_configs)
@@ -55,7 +56,8 @@ class Schedule:
         return vars(self) | {"_timed": []}
 
     def count(self, seconds: float) -> None:
-        self.spent, self.latest = self.spent + seconds, seconds
+        self.spent = self.spent + seconds
+        self.latest = seconds
 
     def wants_epoch(self, trainer: Trainer, batch: int) -> bool:
         """Whether to evaluate at the end of this epoch. All ranks must ask, and all get the first's answer."""
@@ -106,7 +108,9 @@ def is_near_the_end(trainer: Trainer, batch: int, within: int) -> bool:
 Maker = Callable[..., Any]
 """Makes samples. It is called with the module, or with nothing if it takes no argument."""
 
-_WANTED_ROWS, _MOST_BATCHES, _MOST_PAIRS = 1000, 4, 8
+_WANTED_ROWS = 1000
+_MOST_BATCHES = 4
+_MOST_PAIRS = 8
 
 
 def rows_of(given: Any) -> Any:
@@ -202,7 +206,9 @@ class EvaluatingCallback(EitherCallback):
         """Once for each batch at most, and only from clouds that are as new as the weights."""
         if self._reported_at == self._batches:
             return
-        self._reported_at, values, started = self._batches, dict[str, float](), time.perf_counter()
+        self._reported_at = self._batches
+        values = dict[str, float]()
+        started = time.perf_counter()
         if trainer.is_global_zero and (self._seen_at == self._batches or not self._must_look(pl_module)):
             with torch.inference_mode(False):
                 pairs = [(x.to(working_dtype(x)), y) for x, y in self._pairs(pl_module)]
@@ -218,8 +224,13 @@ class EvaluatingCallback(EitherCallback):
         return not self._has_target or not self._can_make(pl_module)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._seen, self._has_started, self._wants_epoch = [], trainer.global_step > 0, None
-        self._batches, self._seen_at, self._reported_at, self._step = 0, -1, -1, trainer.global_step
+        self._seen = []
+        self._has_started = trainer.global_step > 0
+        self._wants_epoch = None
+        self._batches = 0
+        self._seen_at = -1
+        self._reported_at = -1
+        self._step = trainer.global_step
         self._schedule.start(trainer, self._KEYS)
         if not self._must_look(pl_module) and not self._has_started:
             self._report(trainer, pl_module, is_start=True)
@@ -248,16 +259,15 @@ class EvaluatingCallback(EitherCallback):
             return
         earlier = self._seen if self._seen_at == self._batches - 1 else []
         wanted = min(_MOST_BATCHES, -(-_WANTED_ROWS // max(1, x.shape[:-1].numel())))
-        self._seen, self._seen_at = [*earlier, (x.detach().clone(), y.detach())][-wanted:], self._batches
+        self._seen = [*earlier, (x.detach().clone(), y.detach())][-wanted:]
+        self._seen_at = self._batches
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: object, batch: Any, batch_idx: int
     ) -> None:
-        has_looked, has_stepped, self._step = (
-            self._probe is not None,
-            trainer.global_step != self._step,
-            trainer.global_step,
-        )
+        has_looked = self._probe is not None
+        has_stepped = trainer.global_step != self._step
+        self._step = trainer.global_step
         self._let_go()
         if has_looked and not self._has_started:
             self._has_started = True

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from sw_lightning.callbacks._base import EitherCallback, log_scalars
 
-_MOST_FRAME_ROWS, _MOST_FRAME_VALUES = 1500, 200_000
+_MOST_FRAME_ROWS = 1500
+_MOST_FRAME_VALUES = 200_000
 
 
 class FlowMonitor(EitherCallback):
@@ -28,7 +29,8 @@ class FlowMonitor(EitherCallback):
         super().__init__()
         if not growth >= 1:
             raise ValueError(f"growth must be at least 1, got {growth!r}")
-        self._measure, self._growth = measure, growth
+        self._measure = measure
+        self._growth = growth
         self.curve: list[dict[str, float]] = []
         self.frames: list[tuple[int, Tensor]] = []
 
@@ -40,7 +42,8 @@ class FlowMonitor(EitherCallback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.global_step == 0:
-            self.curve, self.frames = [], []
+            self.curve = []
+            self.frames = []
             self._record(trainer, pl_module, last=False)
 
     def on_train_batch_end(
@@ -49,7 +52,8 @@ class FlowMonitor(EitherCallback):
         self._record(trainer, pl_module, last=trainer.should_stop or trainer.global_step == trainer.max_steps)
 
     def _record(self, trainer: Trainer, pl_module: LightningModule, last: bool) -> None:
-        step, particles = trainer.global_step, pl_module.get_parameter("particles").detach()
+        step = trainer.global_step
+        particles = pl_module.get_parameter("particles").detach()
         if not particles.isfinite().all():
             return
         if trainer.is_global_zero and (last or not self.frames or step >= 1.15 * self.frames[-1][0]):
@@ -68,4 +72,5 @@ class FlowMonitor(EitherCallback):
         return {"curve": list(self.curve), "frames": list(self.frames)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.curve, self.frames = list(state_dict["curve"]), list(state_dict["frames"])
+        self.curve = list(state_dict["curve"])
+        self.frames = list(state_dict["frames"])

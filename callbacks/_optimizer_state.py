@@ -27,7 +27,8 @@ from sw_lightning.rates import (
     top_eigenpair,
 )
 
-_FIRST_ITERATIONS, _LATER_ITERATIONS = 4, 1
+_FIRST_ITERATIONS = 4
+_LATER_ITERATIONS = 1
 # SGD is stable on the loss's other terms at the automatic rate, if their top eigenvalue counts this much.
 _HESSIAN_SHARE = 1.5
 # Weights before a batch norm answer too long a step by growing, which flattens the network (Arora et al., 2019).
@@ -58,11 +59,14 @@ class Findings:
 
     def add(self, later: "Findings") -> None:
         """Take in another backward pass of the same update."""
-        self.kinds, self.has_others = sorted({*self.kinds, *later.kinds}), self.has_others or later.has_others
+        self.kinds = sorted({*self.kinds, *later.kinds})
+        self.has_others = self.has_others or later.has_others
         self.problem = later.problem or self.problem
         if later.curvature is not None:
             self.curvature = later.curvature + (self.curvature or 0.0)
-            self.loss, self.degree, self.spread = later.loss, later.degree, later.spread
+            self.loss = later.loss
+            self.degree = later.degree
+            self.spread = later.spread
 
 
 class CurvatureProbe:
@@ -99,18 +103,23 @@ class CurvatureProbe:
                 descended = -loss if leading_group(self._optimizer).get("maximize") else loss
                 curvature = self._curvature(descended, reaching, found)
             except RuntimeError as error:
-                found.problem, curvature = first_line(error), math.nan
+                found.problem = first_line(error)
+                curvature = math.nan
         values = [found.has_others, curvature, loss.item(), found.spread]
         shared = torch.tensor([values], dtype=widest_float(loss.device), device=loss.device)
         others, curvatures, losses, spreads = group.gather_rows(shared, [1] * group.world_size()).T
-        found.has_others, found.loss, found.spread = bool(others.any()), losses.mean().item(), spreads.mean().item()
+        found.has_others = bool(others.any())
+        found.loss = losses.mean().item()
+        found.spread = spreads.mean().item()
         found.curvature = largest if 0 < (largest := curvatures.max().item()) < math.inf else None
         return found
 
     def _curvature(self, loss: Tensor, terms: Sequence[Term], found: Findings) -> float:
-        outputs, weights = [], []
+        outputs = []
+        weights = []
         for term in terms:
-            record, slope = term.record, term.slope(loss)
+            record = term.record
+            slope = term.slope(loss)
             found.has_others |= slope < 0
             # Two clouds that both move can close their gap twice as fast.
             sharpness = max(slope, 0) * slice_curvature(record.directions, record.slice_weights) * len(term.moving)
@@ -159,7 +168,9 @@ class CurvatureProbe:
 # A raised rate stays this far below the one at which a linear model would be on the edge of stability.
 _LIMIT_FACTOR = 0.7
 # Sorting softens the loss, so a rate may pass that edge if it decays at the end. The curvature here is never lowered.
-_AUTOMATIC_FACTOR, _WARM_UP, _DECAY = 2.6, 30, 0.4
+_AUTOMATIC_FACTOR = 2.6
+_WARM_UP = 30
+_DECAY = 0.4
 # A rate within this factor of the limit may have been tuned to the gradient's noise, so the run ends on it.
 _MAYBE_TUNED = 12
 
@@ -195,19 +206,24 @@ class OptimizerState:
         total_steps: float,
         scheduler: object,
     ) -> None:
-        self.optimizer, self.is_sgd, self.probe = (
-            innermost(optimizer),
-            is_sgd(optimizer),
-            CurvatureProbe(optimizer, policy.automatic),
-        )
-        self._module, self._policy, self._factor = module, policy, factor
-        self._total_steps, self._is_scheduled = total_steps, scheduler is not None
+        self.optimizer = innermost(optimizer)
+        self.is_sgd = is_sgd(optimizer)
+        self.probe = CurvatureProbe(optimizer, policy.automatic)
+        self._module = module
+        self._policy = policy
+        self._factor = factor
+        self._total_steps = total_steps
+        self._is_scheduled = scheduler is not None
         self._peaks = getattr(scheduler, "max_lrs", None)
-        self.found, self.pending = Findings(), Findings()
-        self.updates, self.updates_at_look, self.gave_up = 0, 0, False
+        self.found = Findings()
+        self.pending = Findings()
+        self.updates = 0
+        self.updates_at_look = 0
+        self.gave_up = False
         self.loss: Tensor | None = None
         self._top_rate, self._first_curvature, self._own_rate = 0.0, 0.0, self._unit_rate()
-        self._guard, self._raised = DivergenceGuard(), False
+        self._guard = DivergenceGuard()
+        self._raised = False
         self._rule = CurvatureRate(_AUTOMATIC_FACTOR, momentum=self._setting("momentum"))
         self.controller = RateController(guard=self._guard if policy.automatic else None)
         if self.is_sgd:
@@ -217,11 +233,9 @@ class OptimizerState:
     def applied_factor(self) -> float:
         """What the user's own rate was last multiplied by, the automatic rate's schedule aside."""
         rate = self.controller.state.effective_lr
-        return (
-            self.controller.multiplier
-            if self.controller.rule is None or rate is None
-            else rate / (self._own_rate or 1.0)
-        )
+        if self.controller.rule is None or rate is None:
+            return self.controller.multiplier
+        return rate / (self._own_rate or 1.0)
 
     def _setting(self, name: str) -> float:
         return float(leading_group(self.optimizer).get(name, 0.0))
@@ -246,19 +260,25 @@ class OptimizerState:
 
         Other terms are never forgotten.
         """
-        found, pending, self.pending = self.found, self.pending, Findings()
+        found = self.found
+        pending = self.pending
+        self.pending = Findings()
         found.has_others |= pending.has_others
-        found.kinds, found.problem = pending.kinds or found.kinds, pending.problem or found.problem
+        found.kinds = pending.kinds or found.kinds
+        found.problem = pending.problem or found.problem
         if pending.curvature is not None:
             # It is never taken as lower than at first: a high rate flattens a network, and would then rise for ever.
             to_squared = abs(pending.loss or 1.0) ** (2 / pending.degree - 1)
             self._first_curvature = self._first_curvature or pending.curvature * to_squared
-            found.curvature, found.loss = max(pending.curvature, self._first_curvature / to_squared), pending.loss
-            found.degree, found.spread = pending.degree, pending.spread
+            found.curvature = max(pending.curvature, self._first_curvature / to_squared)
+            found.loss = pending.loss
+            found.degree = pending.degree
+            found.spread = pending.spread
 
     def _observe(self) -> Observation:
         self.commit()
-        factor, found = self._factor(self), self.found
+        factor = self._factor(self)
+        found = self.found
         self.controller.multiplier = 1.0
         if self._policy.automatic and found.curvature is not None:
             if self.controller.rule is None:
@@ -273,7 +293,8 @@ class OptimizerState:
         return Observation(self.updates - 1, self._total_steps)
 
     def _allowed(self, factor: float) -> float:
-        found, policy = self.found, self._policy
+        found = self.found
+        policy = self._policy
         if found.has_others:
             return factor if policy.force else 1.0
         if not (policy.limited and found.kinds):

@@ -44,7 +44,8 @@ class SamplePictures(EvaluatingCallback):
         every_n_steps: int | None = None,
     ) -> None:
         super().__init__(source, target, samples, Schedule(every_n_epochs, every_n_steps))
-        self._decoder, self._value_range = decoder, value_range
+        self._decoder = decoder
+        self._value_range = value_range
         self._plane: Tensor | None = None
 
     def _shown(self, outputs: Tensor, target: Tensor) -> dict[str, Tensor]:
@@ -58,7 +59,9 @@ class SamplePictures(EvaluatingCallback):
 
     def images(self, pl_module: LightningModule) -> Tensor | None:
         """A uint8 picture (H, W, 3) whose rows are source and translation, or samples, and then the target."""
-        return None if self._decoder is None else self._grid(self._shown(*self._pairs(pl_module)[0]))
+        if self._decoder is None:
+            return None
+        return self._grid(self._shown(*self._pairs(pl_module)[0]))
 
     def _scatter(self, shown: dict[str, Tensor]) -> "Figure":
         if self._plane is None:

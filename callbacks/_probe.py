@@ -48,10 +48,13 @@ class Probe:
         known: dict[int, Convention],
         second_order: bool = False,
     ) -> None:
-        self._on_record, self._on_backward, self._known = on_record, on_backward, known
+        self._on_record = on_record
+        self._on_backward = on_backward
+        self._known = known
         self._reported: list[Term] = []
         self.problem: str | None = None
-        self._tracer, self._contexts = Tracer(self._before_backward), ExitStack()
+        self._tracer = Tracer(self._before_backward)
+        self._contexts = ExitStack()
         self._contexts.enter_context(watch_losses(self._watch))
         if on_backward is not None:
             self._contexts.enter_context(_uncompiled())
@@ -60,7 +63,10 @@ class Probe:
             self._contexts.enter_context(self._tracer)
 
     def close(self) -> None:
-        self._tracer.is_active, self._tracer.sorted, self._tracer.compared, self._reported = False, [], [], []
+        self._tracer.is_active = False
+        self._tracer.sorted = []
+        self._tracer.compared = []
+        self._reported = []
         self._contexts.close()
 
     def _watch(self, record: LossRecord) -> Tensor | None:

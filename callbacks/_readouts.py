@@ -14,8 +14,12 @@ from sw_lightning._common.random import derived_generator
 from sw_lightning.callbacks._terms import Term
 from sw_lightning.transport import Matching, mean_slice_cost
 
-_MOST_SLICES, _DIVISIONS, _LEAST_ROWS, _REMEMBERED = 128, 3, 8, 3
-_NOISY, _AT_FLOOR = 1.0, 1.5
+_MOST_SLICES = 128
+_DIVISIONS = 3
+_LEAST_ROWS = 8
+_REMEMBERED = 3
+_NOISY = 1.0
+_AT_FLOOR = 1.5
 
 
 class Readout(NamedTuple):
@@ -58,8 +62,10 @@ def _ratio_and_angle(loss: Tensor, terms: Sequence[Term], parameters: Sequence[T
     # With the term's own slopes taken back, what is left is the other terms' gradient.
     rest = _pulled([loss, *outlets], parameters, [torch.ones_like(loss), *(-slope for slope in slopes)])
     pairs = [pair for pair in zip(_pulled(outlets, parameters, slopes), rest, strict=True) if pair[0] is not None]
-    own, others = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
-    size, other_size = _dot(own, own) ** 0.5, _dot(others, others) ** 0.5
+    own = [pair[0] for pair in pairs]
+    others = [pair[1] for pair in pairs]
+    size = _dot(own, own) ** 0.5
+    other_size = _dot(others, others) ** 0.5
     if not (size > 0 and other_size > 0):
         return math.inf if size > 0 else math.nan, math.nan
     return math.log(size / other_size), math.degrees(
@@ -70,10 +76,13 @@ def _ratio_and_angle(loss: Tensor, terms: Sequence[Term], parameters: Sequence[T
 def _noise_and_floor(term: Term, parameters: Sequence[Tensor]) -> tuple[float, float]:
     record = term.record
     moving, fixed = (record.x, record.y) if record.x.requires_grad else (record.y, record.x)
-    x, y, directions = moving.detach().float(), fixed.detach().float(), record.directions.float()[:_MOST_SLICES]
+    x = moving.detach().float()
+    y = fixed.detach().float()
+    directions = record.directions.float()[:_MOST_SLICES]
     if min(x.shape[-2], y.shape[-2]) < _LEAST_ROWS or x.shape[:-2] != y.shape[:-2] or not moving.requires_grad:
         return math.nan, math.nan
-    matching, generator = Matching(record.p), derived_generator("readouts")
+    matching = Matching(record.p)
+    generator = derived_generator("readouts")
 
     def cost(x: Tensor, y: Tensor, directions: Tensor) -> Tensor:
         return mean_slice_cost(x.contiguous(), y.contiguous(), directions.contiguous(), matching).mean()
@@ -88,7 +97,8 @@ def _noise_and_floor(term: Term, parameters: Sequence[Tensor]) -> tuple[float, f
     def shuffled(rows: Tensor) -> Tensor:
         return rows[..., torch.randperm(rows.shape[-2], generator=generator).to(rows.device), :]
 
-    pooled, sizes = torch.cat([x, y], dim=-2), [x.shape[-2], y.shape[-2]]
+    pooled = torch.cat([x, y], dim=-2)
+    sizes = [x.shape[-2], y.shape[-2]]
     floor = statistics.mean(cost(*shuffled(pooled).split(sizes, -2), directions).item() for _ in range(_DIVISIONS))  # type: ignore[call-arg]
     over_floor = cost(x, y, directions).item() / (floor or math.nan)
     if not parameters:

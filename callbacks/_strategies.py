@@ -36,10 +36,15 @@ class Strategy:
     """
 
     applied: float | None = None
-    traces, watches_every_step, needs_curvature = True, False, False
+    traces = True
+    watches_every_step = False
+    needs_curvature = False
 
     def __init__(self, watch: Watch, trainer: Trainer, held: Sequence[SlicedWassersteinLoss]) -> None:
-        self.watch, self.trainer, self.module, self.held = watch, trainer, trainer.lightning_module, held
+        self.watch = watch
+        self.trainer = trainer
+        self.module = trainer.lightning_module
+        self.held = held
 
     @property
     def gradient_factor(self) -> float:
@@ -72,7 +77,9 @@ class Strategy:
         raise NotImplementedError
 
     def applied_lr(self) -> float | None:
-        return self.module.controller.state.applied_lr if isinstance(self.module, SWModule) else None
+        if isinstance(self.module, SWModule):
+            return self.module.controller.state.applied_lr
+        return None
 
     def states(self) -> list[dict[str, Any]]:
         return []
@@ -168,10 +175,14 @@ class ForeignModuleRate(Strategy):
         saved: Sequence[dict[str, Any]],
     ) -> None:
         super().__init__(watch, trainer, ())
-        optimizers, steps = trainer.optimizers, trainer.estimated_stepping_batches
+        optimizers = trainer.optimizers
+        steps = trainer.estimated_stepping_batches
         steps /= len(optimizers) if steps == trainer.max_steps else 1  # that limit counts every optimiser's updates
         schedulers = {config.scheduler.optimizer: config.scheduler for config in trainer.lr_scheduler_configs}
-        self._policy, self._chosen, self._has_spoken, self.applied = policy, chosen, False, 1.0
+        self._policy = policy
+        self._chosen = chosen
+        self._has_spoken = False
+        self.applied = 1.0
         self._optimizer_states = [
             OptimizerState(
                 one, self.module, policy, self._factor_of, steps if steps > 0 else math.inf, schedulers.get(one)
@@ -191,7 +202,8 @@ class ForeignModuleRate(Strategy):
     def start_batch(self, begins_look: bool) -> None:
         for state in self._optimizer_states:
             state.controller.restore_lr()
-            state.loss, state.updates_at_look = None, state.updates if begins_look else state.updates_at_look
+            state.loss = None
+            state.updates_at_look = state.updates if begins_look else state.updates_at_look
 
     def on_terms(self, loss: Tensor, terms: list[Term]) -> None:
         reach = [(term, reached_leaves(term.outlets)) for term in terms]
@@ -213,9 +225,12 @@ class ForeignModuleRate(Strategy):
 
     def _factor_of(self, state: OptimizerState) -> float | None:
         """Called before each update. With manual optimisation, a batch must be seen whole before the rate is raised."""
-        watch, manual = self.watch, not self.module.automatic_optimization
+        watch = self.watch
+        manual = not self.module.automatic_optimization
         if state.found.kinds or (watch.has_terms and self._chosen is not None and self._policy.force):
-            return None if manual and not (self._has_spoken or self._policy.force) else watch.factor(state.found.kinds)
+            if manual and not (self._has_spoken or self._policy.force):
+                return None
+            return watch.factor(state.found.kinds)
         if watch.has_terms or not watch.uses_batch or (manual and len(self._optimizer_states) > 1):
             return None
         state.found.has_others = False  # with no term in sight, the arguments are all that is known
@@ -247,10 +262,14 @@ class ForeignModuleRate(Strategy):
 
     def early_looks(self) -> Sequence[int]:
         measures = any(state.found.curvature is not None for state in self._optimizer_states)
-        return (_EARLY_LOOKS if self._policy.automatic else _EARLY_LOOKS[:1]) if measures else ()
+        if measures:
+            return _EARLY_LOOKS if self._policy.automatic else _EARLY_LOOKS[:1]
+        return ()
 
     def announce(self, has_found: bool, problem: str | None) -> None:
-        watch, state, self._has_spoken = self.watch, self._leading(), True
+        watch = self.watch
+        state = self._leading()
+        self._has_spoken = True
         if watch.uses_batch and not watch.has_terms and len(self._optimizer_states) > 1:
             raise ValueError(
                 f"the model has several optimisers, {verdict.names(self.trainer.optimizers)}, and no SW term was "

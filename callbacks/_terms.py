@@ -89,7 +89,8 @@ def _pull(outputs: Sequence[Tensor], inputs: Sequence[Tensor], vector: Sequence[
 _ORDERS = (2, 1, 1.5, 3, 4, 5, 6, 8)
 _TESTED_SLICES = 8
 # Between a term's gradient and that of the best order. Weights on the points, which cannot be seen, lower it.
-_LEAST_COSINE, _LEAST_MOVED = 0.6, 0.55
+_LEAST_COSINE = 0.6
+_LEAST_MOVED = 0.55
 
 
 class Convention(NamedTuple):
@@ -192,12 +193,14 @@ def _direction_sides(first: Sorted, second: Sorted) -> tuple[int, int] | None:
 
 
 def _identified(sorts: tuple[Sorted, Sorted], loss: Tensor, known: dict[int, Convention]) -> Term | None:
-    (own, other), sizes = (one.product for one in sorts), [one.rows.shape[-1] for one in sorts]
+    (own, other) = (one.product for one in sorts)
+    sizes = [one.rows.shape[-1] for one in sorts]
     assert own is not None
     sides = (int(own.operands[0].requires_grad),) * 2 if other is None else _direction_sides(*sorts)
     if sides is None:
         return None
-    directions, x = own.rows[sides[0]]().detach(), own.rows[1 - sides[0]]()
+    directions = own.rows[sides[0]]().detach()
+    x = own.rows[1 - sides[0]]()
     # A layer's outputs that are sorted within each row, as logits may be, are not a cloud's projections.
     if min(sizes) < 2 or sorts[0].rows.shape[:-1].numel() % directions.shape[-2]:
         return None
@@ -247,7 +250,8 @@ def _comes_later(first: Sorted, second: Sorted) -> bool:
 
 def _as_clouds(rows: Tensor, size: int) -> Tensor:
     """Shape (n, d), or (pairs, n, d)."""
-    count, dim = rows.shape[:-1].numel(), rows.shape[-1]
+    count = rows.shape[:-1].numel()
+    dim = rows.shape[-1]
     if count > size and count % size == 0:
         return rows.reshape(-1, size, dim)
     return rows.flatten(0, -2)
@@ -311,11 +315,10 @@ def _convention(sorts: tuple[Sorted, Sorted], loss: Tensor, known: Convention | 
     line = _cost_and_gradient(own.rows, other.rows, 2)[2]
     line = line / line.abs().max()
     rows, cost, ours = _cost_and_gradient(own.rows, other.rows, p, graph=True)
-    their_first, our_first = (slopes * line).sum(), (ours * line).sum()
+    their_first = (slopes * line).sum()
+    our_first = (ours * line).sum()
     (their_change,) = grad(their_first, own.values, retain_graph=True, materialize_grads=True)
-    their_second, our_second = (
-        (_flat(own.rows_of(their_change)) * line).sum(),
-        (grad(our_first, rows)[0] * line).sum(),
-    )
+    their_second = (_flat(own.rows_of(their_change)) * line).sum()
+    our_second = (grad(our_first, rows)[0] * line).sum()
     degree = (p * (1 + cost / our_first * (their_second / their_first - our_second / our_first))).item()
     return Convention(p, math.isfinite(degree) and abs(degree - 1) < abs(degree - p))

@@ -38,7 +38,9 @@ def _same(operand: Tensor) -> Tensor:
 
 
 def _matrix_product(args: Sequence[Any], _: object) -> Product | None:
-    return _pair(args[0], args[1], _same, lambda b: b.mT if b.ndim > 1 else b) if len(args) > 1 else None
+    if len(args) > 1:
+        return _pair(args[0], args[1], _same, lambda b: b.mT if b.ndim > 1 else b)
+    return None
 
 
 def _linear(args: Sequence[Any], _: object) -> Product | None:
@@ -58,7 +60,9 @@ def _einsum(args: Sequence[Any], _: object) -> Product | None:
         places = [before.index(one) if one in before else after.index(one) - len(after) for one in summed]
         return lambda operand: operand.movedim(places, list(range(-len(places), 0))).flatten(-len(places))
 
-    return _pair(operands[0], operands[1], rows_of(first), rows_of(second)) if summed else None
+    if summed:
+        return _pair(operands[0], operands[1], rows_of(first), rows_of(second))
+    return None
 
 
 def _tensordot(args: Sequence[Any], kwargs: dict[str, Any]) -> Product | None:
@@ -73,7 +77,8 @@ def _convolution(args: Sequence[Any], kwargs: dict[str, Any]) -> Product | None:
     """Each patch is a point. Padding is left out, since it hardly changes the cloud."""
     if len(args) < 2 or kwargs.get("groups", args[6] if len(args) > 6 else 1) != 1:
         return None
-    stride, size = kwargs.get("stride", args[3] if len(args) > 3 else 1), args[1].shape[2:]
+    stride = kwargs.get("stride", args[3] if len(args) > 3 else 1)
+    size = args[1].shape[2:]
 
     def patches(images: Tensor) -> Tensor:
         images = images if images.ndim == len(size) + 2 else images[None]
@@ -142,7 +147,8 @@ class Tracer(TorchFunctionMode):
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        was_active, self.is_active = self.is_active, False
+        was_active = self.is_active
+        self.is_active = False
         try:
             yield
         finally:
@@ -168,7 +174,8 @@ class Tracer(TorchFunctionMode):
         kwargs = kwargs or {}
         if not self.is_active:
             return func(*args, **kwargs)
-        name, first = getattr(func, "__name__", ""), args[0] if args else kwargs.get("input")
+        name = getattr(func, "__name__", "")
+        first = args[0] if args else kwargs.get("input")
         if name == "backward" and isinstance(loss := first[0] if isinstance(first, tuple) else first, Tensor):
             with self.paused():
                 self._before_backward(loss)

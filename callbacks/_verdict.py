@@ -30,7 +30,8 @@ def left_alone(cause: str, factor: float) -> str:
 
 
 def action_on(state: OptimizerState, policy: Policy, factor: float) -> str:
-    applied, problem = state.controller.multiplier, state.found.problem or "it is zero or not finite"
+    applied = state.controller.multiplier
+    problem = state.found.problem or "it is zero or not finite"
     if not state.is_sgd:
         return left_alone(f"{type(state.optimizer).__name__} is not SGD, and chooses its own step lengths", factor)
     if policy.automatic and state.controller.rule is not None:

@@ -142,12 +142,14 @@ class Estimates:
 
     def refresh(self, kind: str, clouds: Sequence[Tensor], record: LossRecord | None, source: str, due_at: int) -> None:
         """All ranks must call this. Clouds with no spread, or that are not finite, leave the last estimate as it is."""
-        device, old = clouds[0].device, self.by_kind.get(kind)
+        device = clouds[0].device
+        old = self.by_kind.get(kind)
         spectrum = Spectrum(*(group.global_sample(_rows(cloud), self.max_samples) for cloud in clouds))
         if not (k := group.agreed(self.fixed_k or estimate_dimension(spectrum, self.estimator) or 0.0, device)):
             self.failed = True
             return
-        count, d = 0 if old is None else old.count, self.fixed_d or spectrum.dim
+        count = 0 if old is None else old.count
+        d = self.fixed_d or spectrum.dim
         k = self.fixed_k or min(d, self._smoothed(old.effective_dim if old and count else None, min(k, d)))
         p, root = self.convention(record)
         scaling = essf(d, k, p)
@@ -178,10 +180,13 @@ def fixed_clouds(record: LossRecord) -> list[Tensor]:
 def _rows(cloud: Tensor) -> Tensor:
     """The clouds of a batch are pooled, each about its own mean."""
     cloud = cloud.detach()
-    return cloud if cloud.ndim == 2 else (cloud - cloud.mean(1, keepdim=True)).flatten(0, 1)
+    if cloud.ndim == 2:
+        return cloud
+    return (cloud - cloud.mean(1, keepdim=True)).flatten(0, 1)
 
 
-_INTERVAL, _LONGEST_INTERVAL = 50, 800
+_INTERVAL = 50
+_LONGEST_INTERVAL = 800
 
 
 @dataclass
@@ -229,7 +234,8 @@ class Watch:
         try:
             clouds, source = self._clouds()
         except ValueError:
-            clouds, source = [], ""
+            clouds = []
+            source = ""
         widths = group.gather_integers([len(clouds), clouds[0].shape[1] if clouds else 0], device)
         if clouds and all(width == widths[0] for width in widths):
             self.estimates.refresh(UNASSIGNED, clouds, None, source, 0)
@@ -238,7 +244,8 @@ class Watch:
     def plan_next_look(self, early: Sequence[int]) -> None:
         dues = [estimate.due_at for estimate in self.estimates.by_kind.values() if estimate.due_at > self.batches]
         usual = self.batches + 1 if self.estimates.failed else min(dues, default=self._next())
-        self.look_at, self.estimates.failed = min([usual, *(look for look in early if look > self.batches)]), False
+        self.look_at = min([usual, *(look for look in early if look > self.batches)])
+        self.estimates.failed = False
 
     def _next(self) -> int:
         growing = min(max(_INTERVAL, 2 * self.batches), _LONGEST_INTERVAL)

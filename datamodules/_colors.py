@@ -52,12 +52,15 @@ class ColorCloudDataModule(FlowDataModule):
             raise ValueError(
                 f"the {'source' if source is None else 'target'} picture is missing; give both, or neither"
             )
-        self.source_photo, self.target_photo = read_photo(source), read_photo(target)
+        self.source_photo = read_photo(source)
+        self.target_photo = read_photo(target)
         start, start_counts = _palette(self.source_photo, source, colors, seed)
         end, end_counts = _palette(self.target_photo, target, colors, seed)
         super().__init__(start, end, *(() if equal_weights else (start_counts, end_counts)))
-        self.name, self._quantising = name, (colors, seed)
-        self._source_palette, self._target_palette = (start, start_counts), (end, end_counts)
+        self.name = name
+        self._quantising = (colors, seed)
+        self._source_palette = (start, start_counts)
+        self._target_palette = (end, end_counts)
 
     def palettes(self, photo: Photo) -> FlowDataModule:
         """Any picture's colours beside the target's, quantised alike and weighted by their pixels, to be measured."""
@@ -95,7 +98,8 @@ def _palette(photo: Photo, name: FileName, most: int | None, seed: int) -> tuple
 
 
 def _distinct_colours(photo: Photo) -> tuple[np.ndarray, np.ndarray]:
-    pixels, counts = photo.rgb.reshape(-1, 3), np.zeros(2**24)
+    pixels = photo.rgb.reshape(-1, 3)
+    counts = np.zeros(2**24)
     for start in range(0, len(pixels), _PIXELS_PER_CHUNK):
         chunk = slice(start, start + _PIXELS_PER_CHUNK)
         codes = pixels[chunk, 0] * np.int32(65536) + pixels[chunk, 1] * np.int32(256) + pixels[chunk, 2]

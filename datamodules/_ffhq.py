@@ -20,7 +20,9 @@ from sw_lightning._common.random import derived_generator
 from sw_lightning.datamodules._clouds import CloudsDataModule, Split
 from sw_lightning.files import read_arrays, read_points, tidy_labels
 
-_ROWS, _DIM, _FACTORS = 14_000, 512, 48
+_ROWS = 14_000
+_DIM = 512
+_FACTORS = 48
 
 
 def demo_latents(clustered: bool = False) -> tuple[Tensor, dict[str, np.ndarray]]:
@@ -32,7 +34,8 @@ def demo_latents(clustered: bool = False) -> tuple[Tensor, dict[str, np.ndarray]
     factors = torch.randn(_ROWS, _FACTORS, generator=generator)
     female = torch.rand(_ROWS, generator=generator) < 0.5
     age = (70 * torch.rand(_ROWS, generator=generator) ** 1.3).floor()
-    sign, youth = 2.0 * female - 1, torch.exp(-age / 12)
+    sign = 2.0 * female - 1
+    youth = torch.exp(-age / 12)
     factors[:, 0] += 0.4 * sign * (factors[:, 1].square() - 1) + 0.4 * sign
     factors[:, 2] = factors[:, 2] * (1 + 0.4 * sign) + 2.5 * youth
     factors[:, 3] = factors[:, 3] * (1 - 0.7 * youth) + 1.5 * youth * factors[:, 0].abs()

@@ -51,8 +51,12 @@ class FlowDataModule(LightningDataModule):
         super().__init__()
         self.name = described(source, target)
         first, second = read_matched([source, target], choice)
-        start, end, self.columns = first.points, second.points.flatten(1), first.columns
-        self.source, self.target, self.row_shape = start.flatten(1), end, tuple(start.shape[1:])
+        start = first.points
+        end = second.points.flatten(1)
+        self.columns = first.columns
+        self.source = start.flatten(1)
+        self.target = end
+        self.row_shape = tuple(start.shape[1:])
         self.source_weights = _weights("source_weights", source_weights, len(start))
         self.target_weights = _weights("target_weights", target_weights, len(end))
 
@@ -61,12 +65,10 @@ class FlowDataModule(LightningDataModule):
 
 
 def _weights(name: str, given: Points | None, count: int) -> Tensor | None:
-    return (
-        None
-        if given is None
-        else normalised_weights(
-            name, read_rows(given, role=name).points.flatten(1).squeeze(1), count, torch.device("cpu")
-        )
+    if given is None:
+        return None
+    return normalised_weights(
+        name, read_rows(given, role=name).points.flatten(1).squeeze(1), count, torch.device("cpu")
     )
 
 
@@ -157,7 +159,8 @@ class ToyFlowDataModule(FlowDataModule):
         check_count("dim", dim, 2)
         check_count("count", count)
         draws = Draws(derived_generator(seed, "toy"), torch.float64, torch.device("cpu"))
-        source, target = draws.normal(count, 2), _SHAPES[shape](draws, count)
+        source = draws.normal(count, 2)
+        target = _SHAPES[shape](draws, count)
         plane = torch.eye(2, dtype=torch.float64) if dim == 2 else orthonormalise(draws.normal(2, dim))
         super().__init__(source @ plane, target @ plane)
         self.name = f"{shape} in {dim} dimensions"

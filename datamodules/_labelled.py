@@ -55,7 +55,10 @@ class LabelledDataModule(LightningDataModule):
                 check_count(name, count)
         check_count("seed", seed, 0)
         self._wanted = None if classes is None else [str(label).strip().lower() for label in classes]
-        self.shots, self.max_samples, self.batch_size, self.seed = shots, max_samples, batch_size, seed
+        self.shots = shots
+        self.max_samples = max_samples
+        self.batch_size = batch_size
+        self.seed = seed
         self.classes: list[Any] = []
         self.columns: list[str] | None = None
 
@@ -75,7 +78,8 @@ class LabelledDataModule(LightningDataModule):
             self.classes = [label for label in self.classes if str(label) in self._wanted]
         allowed = np.isin(whole.labels, self.classes)
         chosen = self._choose(whole.labels, allowed)
-        self.train, self.train_rows = _rows(whole, chosen), np.flatnonzero(chosen).tolist()
+        self.train = _rows(whole, chosen)
+        self.train_rows = np.flatnonzero(chosen).tolist()
         self.test = _rows(whole, allowed & ~chosen) if test is None else _rows(test, np.isin(test.labels, self.classes))
 
     def _choose(self, labels: np.ndarray, allowed: np.ndarray) -> np.ndarray:
@@ -141,7 +145,8 @@ class LabelledFileDataModule(LabelledDataModule):
 
     def __init__(self, path: FileName, *, choice: ColumnChoice | None = None, **selection: Any) -> None:
         super().__init__(**selection)
-        self.name, self._choice = str(path), choice
+        self.name = str(path)
+        self._choice = choice
 
     def _read(self) -> tuple[Labelled, None]:
         rows = read_rows(self.name, self._choice, labelled=True)
@@ -172,7 +177,9 @@ class ImageFolderDataModule(LabelledDataModule):
         super().__init__(**selection)
         if size is not None:
             check_count("size", size)
-        self.name, self._folder, self._size = str(folder), Path(folder).expanduser(), size
+        self.name = str(folder)
+        self._folder = Path(folder).expanduser()
+        self._size = size
 
     def _read(self) -> tuple[Labelled, None]:
         files = picture_files(self._folder)

@@ -24,7 +24,8 @@ from sw_lightning.files import ColumnChoice, Rows, aligned, read_rows, tidy_labe
 class _TorchvisionDataModule(LabelledDataModule):
     def __init__(self, kind: str, data_dir: FileName | None, download: bool, **selection: Any) -> None:
         super().__init__(**selection)
-        self._kind, self._download = kind, download
+        self._kind = kind
+        self._download = download
         self._folder = cache_folder() if data_dir is None else Path(data_dir).expanduser()
         self.name = kind if data_dir is None else str(data_dir)
 

@@ -29,20 +29,22 @@ class _Say(logging.Handler):
 
 
 def _show_library_messages() -> None:
-    logger, handler = logging.getLogger("sw_lightning"), _Say()
-    level, propagate, report_thread = logger.level, logger.propagate, threading.excepthook
+    logger = logging.getLogger("sw_lightning")
+    handler = _Say()
+    level = logger.level
+    propagate = logger.propagate
+    report_thread = threading.excepthook
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     # A logger's thread that meets a full disk raises again in the main one, which reports it.
-    logger.propagate, threading.excepthook = (
-        False,
-        lambda hook: isinstance(hook.exc_value, OSError) or report_thread(hook),
-    )
+    logger.propagate = False
+    threading.excepthook = lambda hook: isinstance(hook.exc_value, OSError) or report_thread(hook)
 
     def restore() -> None:
         logger.removeHandler(handler)
         logger.setLevel(level)
-        logger.propagate, threading.excepthook = propagate, report_thread
+        logger.propagate = propagate
+        threading.excepthook = report_thread
 
     at_exit(restore)
 
@@ -55,7 +57,9 @@ def _one_line(error: Exception) -> str | None:
         )
     if isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error))):
         return f"this does not fit in memory ({first_line(error)[-160:]}); use a smaller batch, network or data set"
-    return " ".join(str(error).splitlines()) if isinstance(error, ValueError | OSError | DivergenceError) else None
+    if isinstance(error, ValueError | OSError | DivergenceError):
+        return " ".join(str(error).splitlines())
+    return None
 
 
 @contextmanager

@@ -14,8 +14,10 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 Frames = Sequence[tuple[int, Tensor]]
-_SIDE, _CAPTION = 400, 18
-_COLUMNS, _MOST_IMAGES = 10, 100
+_SIDE = 400
+_CAPTION = 18
+_COLUMNS = 10
+_MOST_IMAGES = 100
 _COLOURS = (
     "#1f77b4",
     "#ff7f0e",
@@ -63,7 +65,8 @@ def save_animation(
 
 def side_by_side(pictures: Sequence[Image.Image], gap: int = 8) -> Image.Image:
     size = (sum(picture.width + gap for picture in pictures) - gap, max(picture.height for picture in pictures))
-    sheet, left = Image.new("RGB", size, "white"), 0
+    sheet = Image.new("RGB", size, "white")
+    left = 0
     for picture in pictures:
         sheet.paste(picture, (left, 0))
         left += picture.width + gap
@@ -75,7 +78,8 @@ def _image_frames(frames: Frames, target: Tensor, shape: Sequence[int], classes:
     groups = [rows] if classes is None else [rows[classes == code] for code in classes.unique()[:_MOST_IMAGES]]
     # Equal shares, so that ten classes take a line each, whatever their sizes.
     shown = torch.cat([_spread(group, _MOST_IMAGES // len(groups)) for group in groups])
-    low, high = target.min().item(), target.max().item()
+    low = target.min().item()
+    high = target.max().item()
     value_range = (low, high if high > low else low + 1)
     grids = (image_grid(frame[shown].view(-1, *shape), _COLUMNS, value_range) for _, frame in frames)
     return [Image.fromarray(grid.numpy()) for grid in grids]
@@ -87,9 +91,11 @@ def _spread(rows: Tensor, most: int) -> Tensor:
 
 def _scatter_frames(frames: Frames, target: Tensor, classes: Tensor | None) -> list[Image.Image]:
     plane = principal_plane(frames[0][1], target)
-    goal, paths = thinned(target) @ plane, [rows @ plane for _, rows in frames]
+    goal = thinned(target) @ plane
+    paths = [rows @ plane for _, rows in frames]
     low, high = torch.cat([goal, paths[0]]).aminmax(dim=0)
-    centre, scale = (low + high) / 2, 0.94 * _SIDE / ((high - low).max().item() or 1.0)
+    centre = (low + high) / 2
+    scale = 0.94 * _SIDE / ((high - low).max().item() or 1.0)
     numbers = [0] * len(paths[0]) if classes is None else classes.tolist()
     colours = [_COLOURS[number % len(_COLOURS)] for number in numbers]
     pictures = []

@@ -24,7 +24,8 @@ from sw_lightning.theory import column_units
 from sw_lightning.transport import wasserstein_bound
 
 CURVE = ("curve.csv", "curve.png")
-_W2_ROWS, _BLOCK_ROWS = 3000, 1000
+_W2_ROWS = 3000
+_BLOCK_ROWS = 1000
 # Exact W2 takes seconds on thousands of points, so it is then measured less often.
 _QUICK_PAIRS = 1000**2
 _MOST_SPAN_WORK = 10**11
@@ -61,20 +62,23 @@ def build_flow(options: LossSettings, data: FlowDataModule, **settings: Any) -> 
     """With no slicer given, the flow slices inside the clouds' span if that has at most half the dimensions."""
     chosen = copy(options)
     chosen.slicer = options.slicer or "sw"
-    rows, dim = len(data.source) + len(data.target), data.source.shape[1]
+    rows = len(data.source) + len(data.target)
+    dim = data.source.shape[1]
     clouds = [data.source, data.target]
     if isinstance(options, flags.FlowFlags):
         settings |= {name: getattr(options, name) for name in ("target_batch_size", "convention", "tolerance")}
     if isinstance(options, flags.FlowFlags) and options.source and not options.raw_units and len(data.row_shape) == 1:
         units = column_units(*clouds, ratio=_COLUMN_RATIO).float()
         if (units != 1).any():
-            settings["column_units"], clouds = units, [cloud / units for cloud in clouds]
+            settings["column_units"] = units
+            clouds = [cloud / units for cloud in clouds]
     wants_span = str(options.slicer or "subspace").lower() == "subspace" and not options.slicer_options
     if wants_span and rows * dim * min(rows, dim) <= _MOST_SPAN_WORK:
         # Particles never leave the span that they start in, so it is found once.
         basis = span_basis(clouds[0], clouds[1])
         if options.slicer or 2 * basis.shape[1] <= dim:
-            chosen.slicer, chosen.slicer_options = "subspace", {"basis": basis}
+            chosen.slicer = "subspace"
+            chosen.slicer_options = {"basis": basis}
     return ParticleFlow(
         data.source,
         source_weights=data.source_weights,
@@ -86,7 +90,8 @@ def build_flow(options: LossSettings, data: FlowDataModule, **settings: Any) -> 
 
 def flow_distances(data: FlowDataModule, particles: Tensor) -> dict[str, float]:
     """SW2, and W2: exact for up to 3,000 points of each cloud, and an upper bound for more."""
-    particles, target = particles.detach().cpu().double(), data.target.double()
+    particles = particles.detach().cpu().double()
+    target = data.target.double()
     weights: dict[str, Any] = {"x_weights": data.source_weights, "y_weights": data.target_weights}
     sw2 = sliced_wasserstein(particles, target, num_slices=500, root=True, generator=derived_generator(0), **weights)
     block = _W2_ROWS if max(len(particles), len(target)) <= _W2_ROWS else _BLOCK_ROWS
@@ -100,7 +105,8 @@ def train_flow(
     resolve_devices(options)
     run.settings = settings_of(options)  # type: ignore[arg-type]
     flow = build_flow(options, data)
-    slicer, basis = flow.hparams["slicer"], flow.hparams["slicer_options"].get("basis")
+    slicer = flow.hparams["slicer"]
+    basis = flow.hparams["slicer_options"].get("basis")
     if isinstance(basis, torch.Tensor):
         say(f"Slicing inside the clouds' span, {basis.shape[1]} of {len(basis)} dimensions; --slicer sw uses all.")
     if flow.column_units is not None:
@@ -128,7 +134,8 @@ def train_flow(
 
 def save_curve(run: Run, monitor: FlowMonitor) -> dict[str, float]:
     """Write the curve, and return its last and first values."""
-    first, last = monitor.curve[0], monitor.curve[-1]
+    first = monitor.curve[0]
+    last = monitor.curve[-1]
     run.save_table("curve.csv", [list(first), *(point.values() for point in monitor.curve)])
     run.save_figure("curve.png", curve_figure(monitor.curve))
     names = [name for name in first if name != "step"]

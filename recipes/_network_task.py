@@ -25,7 +25,9 @@ from sw_lightning.trained import encoder_of
 
 
 def estimator_for(options: flags.LatentFlags, task: str) -> Translator | Synthesizer:
-    return converted(options, Synthesizer) if task == "generate" else converted(options, Translator)
+    if task == "generate":
+        return converted(options, Synthesizer)
+    return converted(options, Translator)
 
 
 def network_data(options: flags.LatentFlags, task: str, demo: str = "gaussian") -> TrainingData:
@@ -123,11 +125,9 @@ def _data_and_encoder(options: flags.NetworkFlags, run: Run, task: str) -> tuple
 
 def _decoder(options: flags.NetworkFlags, encoder: Encoder | None) -> Callable[[Tensor], Array] | None:
     if options.decoder is not None:
-        return (
-            PCAEncoder.read(options.decoder).decode
-            if options.decoder.endswith(".npz")
-            else import_object(options.decoder)
-        )
+        if options.decoder.endswith(".npz"):
+            return PCAEncoder.read(options.decoder).decode
+        return import_object(options.decoder)
     if encoder is None and options.data:
         if (beside := Path(options.data) / DECODER).exists():
             encoder = PCAEncoder.read(beside)

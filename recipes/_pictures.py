@@ -13,7 +13,8 @@ from sw_lightning.files import picture_files, read_photo, read_pictures
 from sw_lightning.pictures import Encoder, PCAEncoder, pretrained_encoder
 from sw_lightning.recipes import _flags as flags
 
-_LARGEST_KEPT_SIDE, _SIDE = 128, 64
+_LARGEST_KEPT_SIDE = 128
+_SIDE = 64
 _FITTED_PICTURES = 5000
 
 

@@ -57,7 +57,8 @@ def basin_figure(cells: Sequence[Cell], rate_name: str) -> "Figure":
     figure = new_figure(10, 4)
     for axes, measure in zip(figure.subplots(1, 2), ("w2", "sw2"), strict=True):
         for index, (slicer, by_rate) in enumerate(medians(cells).items()):
-            colour, auto = f"C{index}", by_rate.pop("auto")
+            colour = f"C{index}"
+            auto = by_rate.pop("auto")
             curve = sorted((float(rate), max(figures[measure], 1e-12)) for rate, figures in by_rate.items())
             finite = [point for point in curve if point[1] < math.inf]
             axes.plot(

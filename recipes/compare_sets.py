@@ -25,7 +25,9 @@ from sw_lightning.tables import read_clouds
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_LEVEL, _SHOWN_COLUMNS, _SHOWN_SIDE = 0.05, 6, 96
+_LEVEL = 0.05
+_SHOWN_COLUMNS = 6
+_SHOWN_SIDE = 96
 
 
 class _Sets(NamedTuple):
@@ -104,7 +106,8 @@ def _read(options: flags.Compare) -> _Sets:
 
 def _as_pictures(arrays: Sequence[Tensor]) -> list[Tensor]:
     """(N, C, H, W) from 0 to 1, with the range of both sets together."""
-    low, high = min(0.0, *(one.min().item() for one in arrays)), max(1.0, *(one.max().item() for one in arrays))
+    low = min(0.0, *(one.min().item() for one in arrays))
+    high = max(1.0, *(one.max().item() for one in arrays))
     laid_out = [
         one[:, None] if one.ndim == 3 else one if one.shape[1] in (1, 3) else one.permute(0, 3, 1, 2) for one in arrays
     ]
@@ -136,7 +139,8 @@ def _report(found: Comparison, are_pictures: bool) -> str:
 
 
 def _ends(pictures: Sequence[Tensor | Sequence[Path]], found: Comparison, names: Sequence[str]) -> Tensor:
-    count, rows = min(len(found.x_ends), len(found.y_ends)), []
+    count = min(len(found.x_ends), len(found.y_ends))
+    rows = []
     for name, own, ends in zip(names, pictures, (found.x_ends, found.y_ends), strict=True):
         chosen = ends[:count].tolist()
         shown = (
@@ -153,10 +157,8 @@ def _histograms(sets: _Sets, found: Comparison, names: Sequence[str]) -> "Figure
     figure = new_figure(3.2 * min(3, len(shown)), 2.8 * -(-len(shown) // 3))
     for index, one in enumerate(shown):
         place = sets.columns.index(one.name) if sets.columns else int(one.name) - 1
-        axes, values = (
-            figure.add_subplot(-(-len(shown) // 3), min(3, len(shown)), index + 1),
-            [rows[~rows[:, place].isnan(), place].double().numpy() for rows in sets.rows],
-        )
+        axes = figure.add_subplot(-(-len(shown) // 3), min(3, len(shown)), index + 1)
+        values = [rows[~rows[:, place].isnan(), place].double().numpy() for rows in sets.rows]
         axes.hist(
             values, 30, density=True, histtype="stepfilled", alpha=0.5, label=[literal(name[-30:]) for name in names]
         )

@@ -73,11 +73,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     _save_matrix(run, "errors", names, errors)
     results: dict[str, Any] = {"sets": list(names), "distances": distances.tolist(), "errors": errors.tolist()}
     results["rows_used"] = [min(len(labels), options.max_samples or len(labels)) for _, labels in sets]
-    floors, chances, classes = (
-        torch.zeros(len(sets), len(sets)),
-        torch.ones(len(sets), len(sets), dtype=torch.float64),
-        [],
-    )
+    floors = torch.zeros(len(sets), len(sets))
+    chances = torch.ones(len(sets), len(sets), dtype=torch.float64)
+    classes = []
     for i, j in combinations(range(len(sets)), 2):
         say(f"{distances[i, j]:10.4g} +- {errors[i, j]:<8.2g} {names[i]}  |  {names[j]}")
         if options.permutations:
@@ -124,7 +122,8 @@ def _read_sets(options: flags.Distance, run: Run) -> list[Labelled]:
             raise ValueError("the sets' pictures differ in shape; give --image-size, or a pretrained --encoder")
         encoder = make_encoder(options, torch.cat([points for points, _ in sets]))
         return [Labelled(encoder.encode(points), labels) for points, labels in sets]
-    encoder, encoded = make_encoder(options, []), []
+    encoder = make_encoder(options, [])
+    encoded = []
     for data in opened:
         # A model should see a folder's pictures at its own size, and no more of them than will be used.
         rows = sample_rows(
@@ -148,7 +147,8 @@ def _save_matrix(run: Run, stem: str, names: Sequence[str], matrix: Tensor, draw
 
 def _digit_variants() -> dict[str, Labelled]:
     images, labels = open_labelled("digits").train
-    others, other_labels = images[1::2], labels[1::2]
+    others = images[1::2]
+    other_labels = labels[1::2]
     return {
         "digits": Labelled(images[::2], labels[::2]),
         "other digits": Labelled(others, other_labels),

@@ -57,10 +57,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     trainer = train(flow, None, options, [monitor], run)
     if not trainer.is_global_zero:
         return
-    points, images = (
-        flow.particles.detach().cpu().view(-1, *target.points.shape[1:]),
-        looks_like_images(target.points.shape[1:]),
-    )
+    points = flow.particles.detach().cpu().view(-1, *target.points.shape[1:])
+    images = looks_like_images(target.points.shape[1:])
     if images and target.points.min() >= 0 and target.points.max() <= 1:
         points = points.clamp(0, 1)
     flowed = Labelled(points, np.array(flow.matched_labels()))

@@ -45,7 +45,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         if options.preset == "auto":  # the swept rates suit plain SGD on the paper's network
             options.preset = "paper" if chosen_device(options) == "cuda" else "small"
         resolved = estimator_for(options, options.task).resolve_defaults()
-        options.batch_size, options.hidden = resolved.batch_size, list(resolved.hidden or [])
+        options.batch_size = resolved.batch_size
+        options.hidden = list(resolved.hidden or [])
     seeds = options.seeds or [options.seed]
     data = {seed: _data(_cell_options(options, "sw", "auto", seed)) for seed in seeds}
     for slicer in options.slicers:  # a misspelt name fails now
@@ -71,7 +72,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 def _cell_options(options: flags.Sweep, slicer: str, rate: str, seed: int) -> flags.Sweep:
     cell = copy(options)
-    cell.slicer, cell.slicer_options, cell.lr, cell.seed = slicer, None, rate if rate == "auto" else float(rate), seed
+    cell.slicer = slicer
+    cell.slicer_options = None
+    cell.lr = rate if rate == "auto" else float(rate)
+    cell.seed = seed
     return cell
 
 
@@ -95,8 +99,10 @@ def _module(options: flags.Sweep, data: Any) -> Any:
 
 
 def _run_cell(options: flags.Sweep, data: Any, rate: str, run: Run) -> Cell:
-    module, trainer = _module(options, data), bare_trainer(options, essf_callbacks(options), run)
-    cell, started = partial(Cell, str(options.slicer), rate, options.seed), time.perf_counter()
+    module = _module(options, data)
+    trainer = bare_trainer(options, essf_callbacks(options), run)
+    cell = partial(Cell, str(options.slicer), rate, options.seed)
+    started = time.perf_counter()
     logging.disable(logging.INFO)  # or the callback would introduce itself in every cell
     try:
         fit(trainer, module, data)

@@ -51,7 +51,9 @@ def choose(name: str, value: str, choices: Collection[str]) -> str:
 
 def as_tensor(values: Array) -> Tensor:
     """View an array as a tensor. Torch refuses reversed views and warns of read-only ones, so those are copied."""
-    return values if isinstance(values, Tensor) else torch.from_numpy(np.require(values, requirements=["C", "W"]))
+    if isinstance(values, Tensor):
+        return values
+    return torch.from_numpy(np.require(values, requirements=["C", "W"]))
 
 
 def working_dtype(*tensors: Tensor) -> torch.dtype:

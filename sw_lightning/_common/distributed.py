@@ -159,7 +159,8 @@ class _SwapPointsForSlices(torch.autograd.Function):
     def forward(ctx: Any, projections: Tensor, sizes: list[int]) -> Tensor:
         shares = even_shares(len(projections), len(sizes))
         own_slices = shares[rank()]
-        ctx.shape, ctx.sizes = projections.shape, sizes
+        ctx.shape = projections.shape
+        ctx.sizes = sizes
         ctx.send = [share * sizes[rank()] for share in shares]
         ctx.receive = [own_slices * size for size in sizes]
         parts = _all_to_all(projections, ctx.send, ctx.receive).split(ctx.receive)

@@ -11,7 +11,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure, FigureBase
 
 _MOST_POINTS = 1500
-_SMALLEST_TILE, _LARGEST_TILE = 64, 128
+_SMALLEST_TILE = 64
+_LARGEST_TILE = 128
 
 
 def new_figure(width: float, height: float) -> "Figure":

@@ -13,14 +13,20 @@ from sw_lightning._common.random import derived_generator, sample_rows
 # more.
 COLUMN_RATIO = 30.0
 _LEAST_SHRINKAGE = 0.01
-_MOST_WHITE, _LEAST_HALF_WHITE = 8, 32
+_MOST_WHITE = 8
+_LEAST_HALF_WHITE = 32
 _LEAST_WHITENED_VARIANCE = 1e-4
 # Past this many columns, covariances are kept along the leading principal axes, and as one variance for the rest.
-_MOST_DENSE, _RANK = 1024, 512
-_MOST_ROWS, _MOST_VALUES = 50_000, 2**25
-_FOLDS, _LEAST_CHECKED_ROWS, _AMPLE_ROWS_PER_COLUMN = 5, 20, 40
+_MOST_DENSE = 1024
+_RANK = 512
+_MOST_ROWS = 50_000
+_MOST_VALUES = 2**25
+_FOLDS = 5
+_LEAST_CHECKED_ROWS = 20
+_AMPLE_ROWS_PER_COLUMN = 40
 # Shares of a map's stretching that held-out rows confirm: above the first it stays, below the second it is corrected.
-_TRUSTED_SHARE, _DOUBTED_SHARE = 0.8, 0.6
+_TRUSTED_SHARE = 0.8
+_DOUBTED_SHARE = 0.6
 
 
 def column_units(*clouds: Tensor, ratio: float = COLUMN_RATIO) -> Tensor:
@@ -131,7 +137,8 @@ def fit_moments(*clouds: Tensor, weights: Sequence[Tensor | None] | None = None)
     The target's mean variance becomes 1, and ``varies`` marks its columns that are not constant.
     """
     rows = [host_double(bounded(cloud)) for cloud in clouds]
-    varies, means = (rows[-1] != rows[-1][0]).any(0), []
+    varies = (rows[-1] != rows[-1][0]).any(0)
+    means = []
     for place, given in enumerate(weights or [None] * len(rows)):
         if given is None:
             means.append(rows[place].mean(0))
@@ -166,7 +173,8 @@ def _confirmed(transport: Symmetric, rows: list[Tensor]) -> Symmetric:
     if share >= _TRUSTED_SHARE:
         return transport
     values, vectors = torch.linalg.eigh(transport.core)
-    fitted, usual = values.clamp_min(1e-30).log(), needed.median()
+    fitted = values.clamp_min(1e-30).log()
+    usual = needed.median()
     needed = needed.clamp(fitted.minimum(usual), fitted.maximum(usual))
     stretches = fitted.lerp(needed, min(1.0, (_TRUSTED_SHARE - share) / (_TRUSTED_SHARE - _DOUBTED_SHARE))).exp()
     return transport._replace(core=(vectors * stretches) @ vectors.T)
@@ -174,7 +182,8 @@ def _confirmed(transport: Symmetric, rows: list[Tensor]) -> Symmetric:
 
 def _stretches_by_folds(rows: list[Tensor], axes: Tensor | None) -> tuple[Tensor, Tensor]:
     """Log stretches, by rising rank: those of maps fitted without a fold, and those that the fold needs instead."""
-    claimed, variances = [], []
+    claimed = []
+    variances = []
     for fold in range(_FOLDS):
         source, target = _covariances([cloud[torch.arange(len(cloud)) % _FOLDS != fold] for cloud in rows], axes)
         values, vectors = torch.linalg.eigh(source.map_to(target).core)
@@ -207,7 +216,8 @@ def _covariance(centred: Tensor, axes: Tensor | None, target: Symmetric | None) 
     core = inside.T @ inside / max(1, count - 1)
     variances = core.diagonal().clone()
     spreads = variances[variances > 0].sqrt()
-    size, square = len(spreads), (core[variances > 0][:, variances > 0] / spreads / spreads[:, None]).square().sum()
+    size = len(spreads)
+    square = (core[variances > 0][:, variances > 0] / spreads / spreads[:, None]).square().sum()
     share = (square + size**2) / ((count + 1) * (square - size)).clamp_min(1e-12)
     core = core * (1 - min(1.0, max(_LEAST_SHRINKAGE, share.item())))
     if target is not None:
@@ -219,5 +229,6 @@ def _covariance(centred: Tensor, axes: Tensor | None, target: Symmetric | None) 
     rest = ((whole - variances.sum()).clamp_min(0) + _LEAST_SHRINKAGE * whole) / max(1, dim - len(core))
     if axes is not None:  # fewer rows than axes leave many axes empty, which new rows will not be
         unseen = max(0.0, 1 - count / _RANK)
-        core, rest = core.lerp(torch.eye(_RANK).to(core) * whole / dim, unseen), rest.lerp(whole / dim, unseen)
+        core = core.lerp(torch.eye(_RANK).to(core) * whole / dim, unseen)
+        rest = rest.lerp(whole / dim, unseen)
     return Symmetric(core, rest.clamp_min(1e-10), axes)

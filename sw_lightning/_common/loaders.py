@@ -14,7 +14,8 @@ class Repeated:
     """Yields the same batch ``length`` times."""
 
     def __init__(self, batch: Any, length: int = 1) -> None:
-        self._batch, self._length = batch, length
+        self._batch = batch
+        self._length = length
 
     def __len__(self) -> int:
         return self._length

@@ -40,9 +40,11 @@ def full_precision(device: torch.device) -> AbstractContextManager[object]:
 def squared_distances(x: Tensor, y: Tensor) -> Tensor:
     """All squared distances in float64, on the CPU and without gradient, for the solver."""
     device = x.device if x.is_cuda else torch.device("cpu")
-    x, y = x.detach().to(device).double(), y.detach().to(device).double()
+    x = x.detach().to(device).double()
+    y = y.detach().to(device).double()
     centre = x.mean(0)
-    x, y = x - centre, y - centre
+    x = x - centre
+    y = y - centre
     return torch.addmm(y.square().sum(1), x, y.T, alpha=-2).add_(x.square().sum(1)[:, None]).clamp_min_(0).cpu()
 
 

@@ -31,7 +31,9 @@ def seeded(*keys: int | str) -> Iterator[None]:
 
 
 def sample_rows(rows: Tensor, most: int, generator: torch.Generator) -> Tensor:
-    return rows if len(rows) <= most else rows[torch.randperm(len(rows), generator=generator)[:most]]
+    if len(rows) <= most:
+        return rows
+    return rows[torch.randperm(len(rows), generator=generator)[:most]]
 
 
 @dataclass
@@ -75,7 +77,9 @@ class Draws:
         # An exact zero is drawn once in 2^24 values, and would be no direction at all on a line.
         if dim == 1:
             return torch.ones_like(vectors).copysign(vectors)
-        return unit(vectors) if dim < 4 else vectors / torch.linalg.vector_norm(vectors, dim=-1, keepdim=True)
+        if dim < 4:
+            return unit(vectors)
+        return vectors / torch.linalg.vector_norm(vectors, dim=-1, keepdim=True)
 
     def seed(self) -> int:
         """A seed for another library's generator."""

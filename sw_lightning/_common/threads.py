@@ -18,7 +18,8 @@ def in_parts(work: Callable[[int], None], parts: int) -> None:
     """Call ``work`` for each part, at once. It should spend its time without the GIL."""
     if parts == 1:
         return work(0)
-    waiting, errors = iter(range(parts)), list[BaseException]()
+    waiting = iter(range(parts))
+    errors = list[BaseException]()
 
     def drain() -> None:
         try:
@@ -53,7 +54,8 @@ def _torchs_team() -> Callable[..., None] | None:
         run_team = ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD).GOMP_parallel
     except (OSError, AttributeError):
         return None
-    run_team.argtypes, run_team.restype = [_Task, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None
+    run_team.argtypes = [_Task, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
+    run_team.restype = None
     return run_team
 
 

@@ -41,9 +41,11 @@ def follow_launcher(settings: TrainerSettings) -> None:
             raise ValueError(f"torchrun started {world} processes, {devices} of them here; give every node as many")
         if (settings.devices, settings.num_nodes) != (devices, world // devices):
             say(f"torchrun started {world} process(es), so --devices is {devices} and --num-nodes {world // devices}.")
-        settings.devices, settings.num_nodes = devices, world // devices
+        settings.devices = devices
+        settings.num_nodes = world // devices
     elif _under_srun():
-        tasks, nodes = _number("SLURM_NTASKS"), _number("SLURM_NNODES", settings.num_nodes)
+        tasks = _number("SLURM_NTASKS")
+        nodes = _number("SLURM_NNODES", settings.num_nodes)
         if tasks != wanted or nodes != settings.num_nodes or "SLURM_NTASKS_PER_NODE" not in os.environ:
             raise ValueError(
                 f"SLURM has {tasks} tasks on {nodes} node(s), and this run asks for {wanted}; submit it with "
@@ -73,7 +75,9 @@ def environment() -> ClusterEnvironment | None:
 
 
 def job_of(arguments: Sequence[str]) -> list[str] | None:
-    return [os.environ["SLURM_JOB_ID"], *map(str, arguments)] if "SLURM_JOB_ID" in os.environ else None
+    if "SLURM_JOB_ID" in os.environ:
+        return [os.environ["SLURM_JOB_ID"], *map(str, arguments)]
+    return None
 
 
 def was_requeued(folder: Path, job: list[str] | None) -> bool:

@@ -64,10 +64,12 @@ def busemann_1d_gaussian(
         raise ValueError(f"a ray needs standard deviations 0 <= start <= end, got {s0.tolist()} and {s1.tolist()}")
     weights = normalised_weights("weights", weights, points.shape[-1], points.device)
     if weights is None:
-        mean, spread = points.mean(-1), gaussian_spread(sorted_rows(points))
+        mean = points.mean(-1)
+        spread = gaussian_spread(sorted_rows(points))
     else:
         ascending, order = points.sort(-1)
-        mean, spread = points @ weights.to(points), gaussian_spread(ascending, weights[order].cumsum(-1)[..., :-1])
+        mean = points @ weights.to(points)
+        spread = gaussian_spread(ascending, weights[order].cumsum(-1)[..., :-1])
     return -((m1 - m0) * (mean - m0) + (s1 - s0) * (spread - s0)) / speed_from((m1 - m0) ** 2 + (s1 - s0) ** 2)
 
 
@@ -108,7 +110,8 @@ def is_ray(start: Tensor, end: Tensor) -> bool:
     origins, velocities, masses = map(host_double, (origins, velocities, masses))
     origins = origins - masses @ origins
     rows, columns, shares = _couple(origins, velocities, masses, masses)
-    own, best = masses @ (origins * velocities).sum(1), shares @ (origins[rows] * velocities[columns]).sum(1)
+    own = masses @ (origins * velocities).sum(1)
+    best = shares @ (origins[rows] * velocities[columns]).sum(1)
     return bool(best - own <= rounding * origins.norm(dim=1).max())
 
 
@@ -128,6 +131,7 @@ def _couple(
 
 def _paths(start: Tensor, end: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Where each piece of mass starts, its velocity, and its mass."""
-    start, end = _cloud("start", start), _cloud("end", end)
+    start = _cloud("start", start)
+    end = _cloud("end", end)
     rows, columns, masses = _couple(start, end)
     return start[rows], end[columns].to(start) - start[rows], masses

@@ -23,7 +23,9 @@ def busemann_gaussian(measure: Gaussian, start: Gaussian, end: Gaussian) -> Tens
     ``measure`` is N(m, C), and I + S is the optimal map from ``start``, whose covariance C_0 must be invertible, to
     ``end``. They must define a ray: see ``is_gaussian_ray``.
     """
-    (mean, covariance), (m0, c0), (m1, c1) = measure, start, end
+    (mean, covariance) = measure
+    (m0, c0) = start
+    (m1, c1) = end
     if not is_gaussian_ray(start, end):
         raise ValueError("this geodesic is no ray, since it contracts some direction; widen the end's covariance")
     stretch = _stretch(c0, c1)
@@ -35,7 +37,8 @@ def busemann_gaussian(measure: Gaussian, start: Gaussian, end: Gaussian) -> Tens
 
 def gaussian_geodesic(start: Gaussian, end: Gaussian, t: float) -> Gaussian:
     """``N(m_0 + t (m_1 - m_0), (I + t S) C_0 (I + t S))``. Past t = 1 it is a geodesic only along a ray."""
-    (m0, c0), (m1, c1) = start, end
+    (m0, c0) = start
+    (m1, c1) = end
     transport = _identity(c0) + t * _stretch(c0, c1)
     return Gaussian(m0 + t * (m1 - m0), transport @ c0 @ transport)
 

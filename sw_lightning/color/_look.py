@@ -28,7 +28,9 @@ class Look:
 
     def __init__(self, moves: Tensor, strength: float = 1.0, keep_luminance: bool = False) -> None:
         check_strength(strength)
-        self.moves, self.strength, self.keep_luminance = moves, strength, keep_luminance
+        self.moves = moves
+        self.strength = strength
+        self.keep_luminance = keep_luminance
 
     @classmethod
     def fit(cls, colours: Tensor, flowed: Tensor, weights: Tensor | None = None, smoothing: float = 12.0) -> Self:
@@ -40,7 +42,8 @@ class Look:
         check_positive("smoothing", smoothing)
         if flowed.shape != colours.shape:
             raise ValueError(f"the particles have shape {tuple(flowed.shape)}; give the flowed {tuple(colours.shape)}")
-        colours, weights = colours.detach().cpu().float(), None if weights is None else weights.detach().cpu()
+        colours = colours.detach().cpu().float()
+        weights = None if weights is None else weights.detach().cpu()
         return cls(_move_field(colours, flowed.detach().cpu().float() - colours, weights, smoothing))
 
     def _field(self, strength: float | None, keep_luminance: bool | None) -> Tensor:
@@ -56,7 +59,8 @@ class Look:
     def __call__(self, photo: Photo, strength: float | None = None, keep_luminance: bool | None = None) -> Photo:
         """The recoloured picture, with its opacity unchanged."""
         field = self._field(strength, keep_luminance).permute(3, 0, 1, 2)[None]
-        pixels, generator = torch.from_numpy(np.ascontiguousarray(photo.rgb)).view(-1, 3), derived_generator("dither")
+        pixels = torch.from_numpy(np.ascontiguousarray(photo.rgb)).view(-1, 3)
+        generator = derived_generator("dither")
         result = torch.empty_like(pixels)
         for chunk, out in zip(pixels.split(_PIXELS_PER_CHUNK), result.split(_PIXELS_PER_CHUNK), strict=True):
             # Without dither, stretching a gradient would turn its 8-bit steps into bands.

@@ -52,7 +52,8 @@ def class_scores(classes: np.ndarray, members: np.ndarray) -> np.ndarray:
     Wilson and Hilferty's cube root brings it to the mean and the tail of a numeric column's score, whatever the number
     of classes. Otherwise a column of many classes could never stand out.
     """
-    order, sizes = classes.argsort(kind="stable"), np.unique(classes, return_counts=True)[1]
+    order = classes.argsort(kind="stable")
+    sizes = np.unique(classes, return_counts=True)[1]
     counts = np.add.reduceat(members[order], sizes.cumsum() - sizes, dtype=np.int32)
     pearson = ((counts - sizes[:, None] * members[:, 0].mean()) ** 2 / sizes[:, None]).sum(0)
     variance = 2 / (9 * max(1, len(sizes) - 1))
@@ -68,7 +69,11 @@ def with_classes(features: Tensor, classes: Sequence[np.ndarray]) -> Tensor:
     return torch.cat(parts, dim=1)
 
 
-_JUDGED_CELLS, _JUDGED_ROWS, _LEAST_VALUES, _MOST_CHANGE, _MOST_TIED = 100_000, (100, 2000), 3, 1 / 16, 0.2
+_JUDGED_CELLS = 100_000
+_JUDGED_ROWS = (100, 2000)
+_LEAST_VALUES = 3
+_MOST_CHANGE = 1 / 16
+_MOST_TIED = 0.2
 
 
 def _to_decimals(count: int, values: Tensor) -> Tensor:
@@ -96,7 +101,8 @@ def at_one_precision(x: Tensor, y: Tensor) -> Tensor:
 
     Rounding that would hide something real is left out: what is large beside the spread, and fractions in counts.
     """
-    pooled, count = torch.cat([x, y]), min(max(_JUDGED_CELLS // x.shape[1], _JUDGED_ROWS[0]), _JUDGED_ROWS[1])
+    pooled = torch.cat([x, y])
+    count = min(max(_JUDGED_CELLS // x.shape[1], _JUDGED_ROWS[0]), _JUDGED_ROWS[1])
     samples = [side[:: -(-len(side) // count)] for side in (x, y)]
     changes = [torch.stack([(rounded(one) - one).abs().nanmean(0) for rounded in _ROUNDINGS]) for one in samples]
     for coarse, own, other, rows in zip(

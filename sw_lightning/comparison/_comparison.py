@@ -21,9 +21,15 @@ from sw_lightning.loss import sliced_wasserstein
 from sw_lightning.metrics import Accuracy, c2st
 from sw_lightning.tables import filled, fit_imputer, read_clouds, warn_of_codes
 
-_MOST_ROWS, _MOST_MEMBERSHIPS = 50_000, 2 * 10**9
-_TESTED_SLICES, _TESTED_AXES, _AXIS_ROWS, _FLOOR_DIVISIONS = 64, 32, 2000, 5
-_COLUMN_RATIO, _ENDS, _PATTERN = 4.0, 8, "the pattern of gaps"
+_MOST_ROWS = 50_000
+_MOST_MEMBERSHIPS = 2 * 10**9
+_TESTED_SLICES = 64
+_TESTED_AXES = 32
+_AXIS_ROWS = 2000
+_FLOOR_DIVISIONS = 5
+_COLUMN_RATIO = 4.0
+_ENDS = 8
+_PATTERN = "the pattern of gaps"
 
 
 class ColumnDifference(NamedTuple):
@@ -143,10 +149,8 @@ def compare_rows(
     check_count("permutations", permutations)
     check_count("num_slices", num_slices)
     sampled = [sample_rows(torch.arange(len(one.points)), _MOST_ROWS, derived_generator(seed, "rows")) for one in sets]
-    pooled, n = (
-        at_one_precision(*(one.points.flatten(1)[rows] for one, rows in zip(sets, sampled, strict=True))),
-        len(sampled[0]),
-    )
+    pooled = at_one_precision(*(one.points.flatten(1)[rows] for one, rows in zip(sets, sampled, strict=True)))
+    n = len(sampled[0])
     if len(pooled) * permutations > _MOST_MEMBERSHIPS:
         raise ValueError(
             f"permutations={permutations:,} is past the limit of {_MOST_MEMBERSHIPS // len(pooled):,} for these sizes"
@@ -157,10 +161,8 @@ def compare_rows(
     if sets[0].roles is None:  # a table's reader has warned
         warn_of_codes(pooled, titles, "compare")
     classes, not_compared = shared_classes(sets, choice, sampled)
-    observed, gaps = (
-        pooled,
-        {name: own.numpy() for name, own in zip(titles, pooled.isnan().T, strict=True) if own.any()},
-    )
+    observed = pooled
+    gaps = {name: own.numpy() for name, own in zip(titles, pooled.isnan().T, strict=True) if own.any()}
     if gaps:
         pooled = filled(pooled, fit_imputer(pooled), derived_generator(seed, "gaps"))
     if len(gaps) > 1:

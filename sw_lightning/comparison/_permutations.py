@@ -32,7 +32,8 @@ def slice_statistics(projections: Tensor, members: np.ndarray) -> np.ndarray:
 
     It depends on ranks alone, so every slice counts alike, whatever its units. Tied values count as one step.
     """
-    rows, share = len(members), np.float32(members[:, 0].mean())
+    rows = len(members)
+    share = np.float32(members[:, 0].mean())
     statistics = np.zeros((len(projections), members.shape[1]), np.float32)
     levels = np.arange(1, rows) / rows
     variances = np.maximum(levels * (1 - levels), _LEAST_VARIANCE)
@@ -40,14 +41,16 @@ def slice_statistics(projections: Tensor, members: np.ndarray) -> np.ndarray:
         np.ascontiguousarray(members[:, at : at + _DIVISIONS_AT_ONCE])
         for at in range(0, members.shape[1], _DIVISIONS_AT_ONCE)
     ]
-    kernel, parts = _kernel(), min(torch.get_num_threads(), len(projections))
+    kernel = _kernel()
+    parts = min(torch.get_num_threads(), len(projections))
 
     def work(part: int) -> None:
         for index in range(part, len(projections), parts):
             values = projections[index].numpy()
             order = values.argsort()
             steps = np.flatnonzero(np.diff(values[order]))
-            edges, weights = np.r_[-1, steps, rows - 1], np.zeros(rows, np.float32)
+            edges = np.r_[-1, steps, rows - 1]
+            weights = np.zeros(rows, np.float32)
             weights[steps] = (edges[2:] - edges[:-2]) / variances[steps] / rows**2
             statistics[index] = np.concatenate([kernel(order, weights, block, share) for block in blocks])
 
@@ -56,9 +59,12 @@ def slice_statistics(projections: Tensor, members: np.ndarray) -> np.ndarray:
 
 
 def _running_gaps(order: np.ndarray, weights: np.ndarray, members: np.ndarray, share: np.float32) -> np.ndarray:
-    counts, totals = np.zeros(members.shape[1], np.float32), np.zeros(members.shape[1], np.float32)
+    counts = np.zeros(members.shape[1], np.float32)
+    totals = np.zeros(members.shape[1], np.float32)
     for rank in range(len(order)):
-        row, weight, expected = members[order[rank]], weights[rank], np.float32((rank + 1) * share)
+        row = members[order[rank]]
+        weight = weights[rank]
+        expected = np.float32((rank + 1) * share)
         for division in range(len(counts)):
             counts[division] += row[division]
             totals[division] += weight * (counts[division] - expected) * (counts[division] - expected)

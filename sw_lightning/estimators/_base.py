@@ -134,7 +134,9 @@ class Transformer(OneToOneFeatureMixin, TransformerMixin, Estimator):
         """``set_output`` labels columns by their position, so under it they must come in the fitted order."""
         output = getattr(self, "_sklearn_output_config", {}).get("transform", get_config()["transform_output"])
         names = list(getattr(self, "feature_names_in_", []))
-        return rows[names] if output != "default" and is_frame(rows) and names and {*names} <= {*rows} else rows
+        if output != "default" and is_frame(rows) and names and {*names} <= {*rows}:
+            return rows[names]
+        return rows
 
     def _encoded(self, rows: Any) -> Encoded:
         """Named features are found by their names. Others are chosen as they were for the fit."""

@@ -26,7 +26,8 @@ with quiet_lightning():
 @contextmanager
 def other_ranks(job: Callable[[], object], ranks: int) -> Iterator[None]:
     """Run ``job`` in processes for the ranks after the first, while the block is the first."""
-    before, packed = dict(os.environ), cloudpickle.dumps(job)
+    before = dict(os.environ)
+    packed = cloudpickle.dumps(job)
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // ranks))
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(find_free_network_port()), "NODE_RANK": "0"}

@@ -133,4 +133,6 @@ def plain_labels(labels: np.ndarray) -> np.ndarray:
         raise ValueError(f"row {missing.argmax()} (counted from 0) has no label; fill it in, or remove the row")
     if labels.dtype.kind == "U" and all(label.lstrip("-").removesuffix(".0").isdecimal() for label in set(labels)):
         labels = labels.astype(float) if np.char.str_len(labels).max() < 16 else labels
-    return labels.astype(np.int64) if labels.dtype.kind == "f" and not (labels % 1).any() else labels
+    if labels.dtype.kind == "f" and not (labels % 1).any():
+        return labels.astype(np.int64)
+    return labels

@@ -18,10 +18,17 @@ MAX_PIXELS = 120 * 10**6
 """The largest picture that is read."""
 
 # TIFF's tags.
-_BITS, _PHOTOMETRIC, _MAX_VALUE, _SAMPLE_FORMAT, _NO_DATA = 258, 262, 281, 339, 42113
-_COMPRESSION, _PLANES, _WHITE_IS_ZERO = 259, 284, 0
+_BITS = 258
+_PHOTOMETRIC = 262
+_MAX_VALUE = 281
+_SAMPLE_FORMAT = 339
+_NO_DATA = 42113
+_COMPRESSION = 259
+_PLANES = 284
+_WHITE_IS_ZERO = 0
 # Resampled floats overshoot a little. A picture is taken to reach at least this share of its white.
-_OVERSHOOT, _LEAST_FILLED = 0.1, 1 / 8
+_OVERSHOOT = 0.1
+_LEAST_FILLED = 1 / 8
 _SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".mpo", ".pgm", ".ppm")
 _LARGEST_KEPT_SIDE = 128
 _FALLBACK_SIDE = 32
@@ -66,7 +73,9 @@ def read_photo(name: FileName) -> Photo:
                     raise ValueError(f"at {image.width} by {image.height} {too_large}")
                 _check_planes(getattr(image, "tag_v2", {}))
                 ImageOps.exif_transpose(image, in_place=True)
-                return _deep_grey(image) if image.mode.startswith(("I", "F")) else _colour(image, path)
+                if image.mode.startswith(("I", "F")):
+                    return _deep_grey(image)
+                return _colour(image, path)
         except Image.DecompressionBombError as error:
             raise ValueError(too_large) from error
         except (UnidentifiedImageError, SyntaxError) as error:
@@ -91,7 +100,8 @@ def _check_planes(tags: Mapping[int, Any]) -> None:
 
 def _deep_grey(image: Image.Image) -> Photo:
     """Pillow's own conversion clips such values at 255. Missing pixels become transparent."""
-    values, tags = np.asarray(image), getattr(image, "tag_v2", {})
+    values = np.asarray(image)
+    tags = getattr(image, "tag_v2", {})
     unsigned = tags.get(_SAMPLE_FORMAT, (1,))[0] == 1
     values = values.view(np.uint32) if tags and unsigned and values.dtype == np.int32 else values
     present = np.isfinite(values)
@@ -108,7 +118,8 @@ def _deep_grey(image: Image.Image) -> Photo:
 
 def _white(values: np.ndarray, mode: str, bits: int, unsigned: bool, stated: tuple[int, ...] | None) -> float:
     """Floats and 32-bit integers have no white of their own, so one is taken only where a usual range plainly fits."""
-    low, high = float(values.min()), float(values.max())
+    low = float(values.min())
+    high = float(values.max())
     if mode != "F" and bits <= 16:
         ranges = [(0.0, float(stated[0] if stated and stated[0] >= high else 2 ** (bits - (not unsigned)) - 1))]
     elif mode == "F":
@@ -126,7 +137,8 @@ def _white(values: np.ndarray, mode: str, bits: int, unsigned: bool, stated: tup
 
 
 def _colour(image: Image.Image, path: Path) -> Photo:
-    profile, alpha = image.info.get("icc_profile"), None
+    profile = image.info.get("icc_profile")
+    alpha = None
     if image.has_transparency_data:
         image = image.convert("RGBA")
         alpha = np.array(image.getchannel("A"))
@@ -192,4 +204,6 @@ def read_pictures(paths: Sequence[Path], shape: Sequence[int] | int | None = Non
     if isinstance(shape, Sequence) and shape[0] == 1:
         return torch.from_numpy(np.array([picture.convert("L") for picture in pictures]))[:, None]
     images = torch.from_numpy(np.array(pictures)).permute(0, 3, 1, 2)
-    return images[:, :1] if not isinstance(shape, Sequence) and (images == images[:, :1]).all() else images
+    if not isinstance(shape, Sequence) and (images == images[:, :1]).all():
+        return images[:, :1]
+    return images

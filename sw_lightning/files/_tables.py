@@ -99,7 +99,9 @@ def _with_fractions_converted(chunks: Iterator[pd.DataFrame]) -> pd.DataFrame:
     commas = first.attrs["decimal_commas"]
     sample = first.to_numpy()[:_JUDGED_ROWS]
     is_measured = np.array([_is_measured(cells.tolist(), commas) for cells in sample.T])
-    numbers, texts, lines = [], [], []
+    numbers = []
+    texts = []
+    lines = []
     cells_read = 0
     for chunk in chain([first], chunks):
         check_size(4 * (cells_read := cells_read + chunk.size))

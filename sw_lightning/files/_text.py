@@ -316,7 +316,8 @@ def _is_header_of_numbers(row: Record, rest: Sequence[list[str]], numeric: Seque
     line, cells = row
     places = [place for place in numeric if numbers.looks_numeric(cells[place])]
     values = np.array([numbers.value_of(cells[place], "," in cells[place]) for place in places])
-    steps, whole = np.diff(values), all(numbers.is_whole(cells[place]) for place in places)
+    steps = np.diff(values)
+    whole = all(numbers.is_whole(cells[place]) for place in places)
     if not (rest and places and ((steps > 0).all() or (steps < 0).all())):
         return False
     counts = whole and values[0] in (0, 1) and (steps == 1).all()

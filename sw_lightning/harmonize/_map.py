@@ -15,8 +15,13 @@ from sw_lightning.formats import CHECKPOINT_KEY, FORMAT
 from sw_lightning.stages import Batch, Chain, CovariateStage, GaussianStage, SlicedStage, take_saved_shapes
 from sw_lightning.tables import Encoded, Imputer, Schema, filled, fit_imputer
 
-_CENTRE_ROWS, _BATCH_ROWS, _ROWS_AT_ONCE = 5000, 5000, 16_384
-_LEAST_SLICED_ROWS, _LEAST_SLICED_OVERLAP, _MOST_STEPS, _REFERENCE_SHARE = 200, 0.5, 27, 0.9
+_CENTRE_ROWS = 5000
+_BATCH_ROWS = 5000
+_ROWS_AT_ONCE = 16_384
+_LEAST_SLICED_ROWS = 200
+_LEAST_SLICED_OVERLAP = 0.5
+_MOST_STEPS = 27
+_REFERENCE_SHARE = 0.9
 
 
 class HarmonizingMap(nn.Module):
@@ -41,8 +46,11 @@ class HarmonizingMap(nn.Module):
 
     def __init__(self, schema: Schema, seed: int = 0) -> None:
         super().__init__()
-        self.schema, self.dim, self.seed = schema, schema.dim, seed
-        self.chains, self.common = nn.ModuleList(self._chain() for _ in schema.batches), Chain([GaussianStage])
+        self.schema = schema
+        self.dim = schema.dim
+        self.seed = seed
+        self.chains = nn.ModuleList(self._chain() for _ in schema.batches)
+        self.common = Chain([GaussianStage])
         for name in ("centre", "centre_weights", "centre_context", "anchor"):
             self.register_buffer(name, torch.empty(0))
         self.register_load_state_dict_pre_hook(take_saved_shapes)
@@ -52,7 +60,9 @@ class HarmonizingMap(nn.Module):
 
     def without_missing(self, rows: Tensor, batches: Tensor, training: Tensor) -> Tensor:
         """``rows`` (n, d) with their gaps drawn, as ``fit`` needs them. Only ``training`` (n,) is learnt from."""
-        pooled, rows, imputers = fit_imputer(rows[training]), rows.clone(), list[Imputer]()
+        pooled = fit_imputer(rows[training])
+        rows = rows.clone()
+        imputers = list[Imputer]()
         for own in (batches == number for number in range(len(self.chains))):
             imputers.append(fit_imputer(rows[own & training], pooled))
             rows[own] = filled(rows[own], imputers[-1], derived_generator("gaps", len(imputers)))
@@ -71,11 +81,9 @@ class HarmonizingMap(nn.Module):
             sample_rows((batches == number).nonzero()[:, 0], _BATCH_ROWS, derived_generator("batch"))
             for number in range(len(self.chains))
         ]
-        clouds, contexts, units = (
-            [rows[own] for own in places],
-            [context[own] for own in places],
-            column_units(rows).float(),
-        )
+        clouds = [rows[own] for own in places]
+        contexts = [context[own] for own in places]
+        units = column_units(rows).float()
         sizes = torch.tensor([float(len(cloud)) for cloud in clouds])
         # The widest of the larger batches is the likeliest to hold every group.
         widths = torch.stack([(cloud / units).var(0, correction=0).sum() for cloud in clouds]) * (
@@ -84,7 +92,8 @@ class HarmonizingMap(nn.Module):
         first = int(widths.argmax()) if reference is None else reference
         means = torch.stack([cloud.mean(0) / units for cloud in clouds])
         order = [number for number in (means - means[first]).norm(dim=1).argsort().tolist() if number != first]
-        self.anchor, moved = torch.tensor(first), {first: clouds[first]}
+        self.anchor = torch.tensor(first)
+        moved = {first: clouds[first]}
         # With two batches the centre is known at once.
         rounds = [True] if len(order) == 1 else [False, True]
         with seeded(self.seed, "harmonize"):
@@ -106,7 +115,8 @@ class HarmonizingMap(nn.Module):
     def add(self, name: str, rows: Tensor, context: Tensor) -> None:
         """Fit a new batch to the stored centre. The others keep their maps."""
         index = sample_rows(torch.arange(len(rows)), _BATCH_ROWS, derived_generator("batch"))
-        known, pooled = self.schema.imputers[:-1], self.schema.imputers[-1:]
+        known = self.schema.imputers[:-1]
+        pooled = self.schema.imputers[-1:]
         imputer = fit_imputer(rows, *pooled)
         with seeded(self.seed, "harmonize", name):
             whole = filled(rows[index], imputer, derived_generator("gaps", name))
@@ -152,11 +162,11 @@ class HarmonizingMap(nn.Module):
 
     def _finished(self, moved: Tensor, rows: Tensor) -> Tensor:
         """A yes or no says who a row is, and is no measurement that a batch shifts. So it is copied."""
-        moved, copied = (
-            clipped(self.common(moved), self.schema.limits),
-            [kind == "boolean" for kind in self.schema.kinds],
-        )
-        return torch.where(torch.tensor(copied, device=rows.device), rows, moved) if any(copied) else moved
+        moved = clipped(self.common(moved), self.schema.limits)
+        copied = [kind == "boolean" for kind in self.schema.kinds]
+        if any(copied):
+            return torch.where(torch.tensor(copied, device=rows.device), rows, moved)
+        return moved
 
     @torch.no_grad()
     def moved(self, rows: Tensor, batches: Tensor, context: Tensor | None = None) -> Tensor:

@@ -17,7 +17,9 @@ from sw_lightning.stages import Chain
 from sw_lightning.tables import Schema
 from sw_lightning.transport import GaussianMap
 
-_CONFOUNDED, _TINY, _MOST_ROWS = 0.8, 30, 6000
+_CONFOUNDED = 0.8
+_TINY = 30
+_MOST_ROWS = 6000
 
 
 def _features(schema: Schema, context: Tensor) -> list[Tensor]:
@@ -92,13 +94,16 @@ def batch_report(
     )
 
     def identity(moved: Tensor) -> Quality:
-        kept, told = [], []
+        kept = []
+        told = []
         # What the kept numbers explain is meant to differ between the batches.
         rest = (
             moved - numbers @ torch.linalg.lstsq(numbers, moved - moved.mean(0)).solution if numbers.numel() else moved
         )
         for number in batches[held].unique().tolist():
-            own, fit_to, others = held & (batches == number), ~held & (batches != number), held & (batches != number)
+            own = held & (batches == number)
+            fit_to = ~held & (batches != number)
+            others = held & (batches != number)
             if classes is not None and fit_to.any():
                 kept.append((kept_share(moved[own], labels[own], moved[fit_to], labels[fit_to]), int(own.sum())))
             if others.any():

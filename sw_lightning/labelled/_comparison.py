@@ -14,8 +14,10 @@ from sw_lightning.labelled._sets import LabelledSet, comparable
 from sw_lightning.labelled._sliced import SLICED_METHODS, Slicing
 from sw_lightning.loss import sliced_wasserstein
 
-_TESTED_SLICES, _FLOOR_DIVISIONS = 100, 4
-_CLASS_SLICES, _QUANTILES = 200, 16
+_TESTED_SLICES = 100
+_FLOOR_DIVISIONS = 4
+_CLASS_SLICES = 200
+_QUANTILES = 16
 
 
 class ClassDifference(NamedTuple):
@@ -91,13 +93,15 @@ def compare_labelled(
         slicing: ``num_slices``, ``projection``, ``reduced_dim`` or ``moment_rates``, as for ``dataset_distance``.
     """
     check_count("permutations", permutations)
-    method, whole = choose("method", method, METHODS), Slicing(**slicing)
+    method = choose("method", method, METHODS)
+    whole = Slicing(**slicing)
     sets = comparable([LabelledSet(x1, labels1, ("x1", "labels1")), LabelledSet(x2, labels2, ("x2", "labels2"))])
     first, second = (one if max_samples is None else sampled(one, max_samples, seed) for one in sets)
     check_feasible([first, second], method, whole)
     costs = _class_costs(first, second, seed)
     partners = _partners(first, second, costs)
-    points, n = torch.cat([first.points, second.points]).detach(), len(first.points)
+    points = torch.cat([first.points, second.points]).detach()
+    n = len(first.points)
     own_codes = [partners.get(code, len(second.names) + code) for code in first.codes.tolist()]
     codes = torch.cat([torch.tensor(own_codes), second.codes.cpu()])
     few = Slicing(**{**slicing, "num_slices": min(whole.num_slices, _TESTED_SLICES)})
@@ -130,7 +134,8 @@ def _directions(like: Tensor, seed: int) -> Tensor:
 
 def _class_costs(first: LabelledSet, second: LabelledSet, seed: int) -> Tensor:
     """Close to SW_2 between each two classes: the distance between their quantiles along shared slices."""
-    levels, directions = (torch.arange(_QUANTILES) + 0.5) / _QUANTILES, _directions(first.points, seed)
+    levels = (torch.arange(_QUANTILES) + 0.5) / _QUANTILES
+    directions = _directions(first.points, seed)
 
     def quantiles(one: LabelledSet) -> Tensor:
         parts = (directions @ one.points.detach().T)[:, one.order].split(one.sizes, dim=1)

@@ -107,7 +107,8 @@ def squared_samples(
 def _matrix(
     sets: list[LabelledSet], method: str, slicing: Slicing, generator: torch.Generator | None, max_samples: int | None
 ) -> DistanceMatrix:
-    method, sets = choose("method", method, METHODS), comparable(sets)
+    method = choose("method", method, METHODS)
+    sets = comparable(sets)
     if max_samples is not None:
         check_count("max_samples", max_samples)
         seed = Draws(generator, torch.float32, torch.device("cpu")).seed()

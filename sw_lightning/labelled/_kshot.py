@@ -43,7 +43,8 @@ def classify(train: Labelled, rows: Tensor, updates: int, seed: int = 0, device:
     It is the LeNet-5 variant of Bonet et al. (2025) for images of 28 to 64 pixels, and its dense layers for other rows.
     """
     classes, codes = np.unique(train.labels, return_inverse=True)
-    points, targets = train.points.to(device), torch.from_numpy(codes).to(device)
+    points = train.points.to(device)
+    targets = torch.from_numpy(codes).to(device)
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(seed)
         network = _classifier(points.shape[1:], len(classes)).to(device)

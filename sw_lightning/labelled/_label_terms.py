@@ -58,7 +58,8 @@ class LineBusemann:
         return [draws.sphere(count, 2), 2 * draws.uniform(count, 1) - 1]
 
     def place(self, index: int, projections: Tensor, parameters: Sequence[Tensor]) -> Tensor:
-        (mix, end_mean), labelled = parameters, self._sets[index]
+        (mix, end_mean) = parameters
+        labelled = self._sets[index]
         end_std = (1 - end_mean.square()).sqrt()
 
         def busemann(classes: Tensor) -> Tensor:
@@ -71,7 +72,8 @@ class GaussianBusemann:
     """SWBG: Q is the Busemann function of the class's Gaussian, along a ray from N(0, I), less a shared constant."""
 
     def __init__(self, sets: Sequence[LabelledSet], reduced_dim: int) -> None:
-        self._sets, self._moments = sets, []
+        self._sets = sets
+        self._moments = []
         for labelled, reduced in zip(sets, principal_coordinates([s.points for s in sets], reduced_dim), strict=True):
             grouped = reduced[labelled.order].T.to(widest_float(reduced.device))
             means = labelled.per_class(lambda classes: classes.mean(2), grouped)
@@ -90,7 +92,9 @@ class GaussianBusemann:
 
     def place(self, index: int, projections: Tensor, parameters: Sequence[Tensor]) -> Tensor:
         means, covariances = self._moments[index]
-        mix, end_mean, stretch = parameters[0], parameters[1].to(means), parameters[2].to(means)[:, None]
+        mix = parameters[0]
+        end_mean = parameters[1].to(means)
+        stretch = parameters[2].to(means)[:, None]
         busemann = -end_mean @ means - trace_of_root(stretch @ covariances @ stretch.mT)
         return _mixed(self._sets[index], projections, mix[:, :1], mix[:, 1:] * busemann)
 
@@ -99,10 +103,13 @@ class Moments:
     """SOTDD: Q mixes the projected class's raw moments, of zero-truncated Poisson orders, over their factorials."""
 
     def __init__(self, sets: Sequence[LabelledSet], rates: Sequence[float], clamp: float | None) -> None:
-        self._sets, self._rates, self._clamp = sets, np.array(rates, float), clamp
+        self._sets = sets
+        self._rates = np.array(rates, float)
+        self._clamp = clamp
 
     def draw(self, draws: Draws, count: int) -> list[Tensor]:
-        rng, mix = draws.numpy(), draws.sphere(count, len(self._rates) + 1)
+        rng = draws.numpy()
+        mix = draws.sphere(count, len(self._rates) + 1)
         # What is left of a Poisson process after its first event, given that it has one.
         left = self._rates + np.log(rng.uniform(np.exp(-self._rates), 1, (count, len(self._rates))))
         orders = 1 + rng.poisson(np.maximum(left, 0))
@@ -114,7 +121,8 @@ class Moments:
         values, feature_weights, by_order = (t.to(widest_float(t.device)) for t in (projections, *parameters))
         if self._clamp is not None:
             values = values.clamp(-self._clamp, self._clamp)
-        labelled, series = self._sets[index], _TaylorSeries.apply(values, by_order)
+        labelled = self._sets[index]
+        series = _TaylorSeries.apply(values, by_order)
         return _mixed(labelled, values, feature_weights, labelled.per_class(lambda c: c.mean(2), series))
 
 

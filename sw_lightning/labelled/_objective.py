@@ -70,7 +70,8 @@ class DatasetObjective:
 
     def squared(self, points: Tensor, target_points: Tensor, generator: torch.Generator, parts: int = 1) -> Tensor:
         """F for the source's classes at ``points`` (n, d), estimated from one of ``parts`` shares of the slices."""
-        source, target = self._source.moved_to(points), self._given_target().moved_to(target_points)
+        source = self._source.moved_to(points)
+        target = self._given_target().moved_to(target_points)
         if callable(self._distance):
             x, y = (one.points.view(-1, *one.row_shape) for one in (source, target))
             return self._distance(x, source.codes, y, target.codes, generator).square()
@@ -83,12 +84,14 @@ class DatasetObjective:
             return _OTDD_STEP
         # Features carry 1/2 of a slice's squared length, or 1/(K + 1) beside K moments.
         parts = len(self._slicing.moment_rates) + 1 if self._distance == "sotdd" else 2
-        dim, slices = self._source.points.shape[1], self._slicing.num_slices
+        dim = self._source.points.shape[1]
+        slices = self._slicing.num_slices
         return parts / 2 * dim * slices / (slices + dim - 1)
 
     def matched_labels(self, points: Tensor, max_per_class: int | None = None) -> list[Hashable]:
         """A target label for each of ``points``, with the classes paired by ``match_classes``."""
         target = self._given_target()
-        own, theirs = np.array(self.labels, object), np.array(target.labels(), object)
+        own = np.array(self.labels, object)
+        theirs = np.array(target.labels(), object)
         match = match_classes(points, own, target.points.cpu(), theirs, max_per_class=max_per_class)
         return [match.labels[label] for label in self.labels]

@@ -28,7 +28,8 @@ def check_class_pairs(first: LabelledSet, second: LabelledSet) -> None:
 
 
 def squared_otdd(first: LabelledSet, second: LabelledSet, gaussian: bool) -> Tensor:
-    x, y = first.points[first.order], second.points[second.order]
+    x = first.points[first.order]
+    y = second.points[second.order]
     costs = squared_distances(x, y)
     label_costs = (_gaussian_costs if gaussian else _exact_costs)(x.split(first.sizes), y.split(second.sizes), costs)
     for block, row in zip(costs.split(first.sizes), label_costs.detach().cpu(), strict=True):
@@ -55,7 +56,8 @@ def _gaussian_costs(xs: Classes, ys: Classes, costs: Tensor) -> Tensor:
         points = points.to(widest_float(points.device))
         return points.mean(0), covariance_factor(points)
 
-    left, right = [moments(x) for x in xs], [moments(y) for y in ys]
+    left = [moments(x) for x in xs]
+    right = [moments(y) for y in ys]
     return _table(lambda i, j: gaussian_cost(*left[i], *right[j]), xs, ys)
 
 

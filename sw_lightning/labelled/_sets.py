@@ -29,13 +29,16 @@ class LabelledSet:
         self.points = as_points(names[0], points)
         codes, found = encode_labels(names[1], labels, len(self.points))
         sizes, by_size = codes.bincount().sort(stable=True)
-        self.names, self.sizes = [found[code] for code in by_size.tolist()], sizes.tolist()
+        self.names = [found[code] for code in by_size.tolist()]
+        self.sizes = sizes.tolist()
         self.classes, self.order = by_size.argsort()[codes].to(self.points.device).sort(stable=True)
 
     def moved_to(self, points: Tensor) -> Self:
         """The same classes at other positions."""
         moved = copy(self)
-        moved.points, moved.classes, moved.order = points, self.classes.to(points.device), self.order.to(points.device)
+        moved.points = points
+        moved.classes = self.classes.to(points.device)
+        moved.order = self.order.to(points.device)
         return moved
 
     @property

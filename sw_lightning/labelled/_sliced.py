@@ -31,7 +31,8 @@ def convolutional_directions(draws: Draws, count: int, row_shape: tuple[int, ...
     """
     channels_last = len(row_shape) == 3 and row_shape[2] <= 4 < row_shape[0]
     channels, height, width = (row_shape[2], *row_shape[:2]) if channels_last else (1, *row_shape)[-3:]
-    layers, size = [], (height, width)
+    layers = []
+    size = (height, width)
     for kernel, stride in _PUBLISHED_STACKS.get(size) or _halving_stack(min(size)):
         layers.append((size, (kernel, kernel), stride))
         size = ((size[0] - kernel) // stride + 1, (size[1] - kernel) // stride + 1)
@@ -84,7 +85,8 @@ class Slicing:
     def costs(self, method: str, sets: Sequence[LabelledSet], generator: torch.Generator | None) -> Tensor:
         """W_2^2 on each slice, shape (pairs, L), with pairs in the order of ``itertools.combinations``."""
         points = sets[0].points
-        draws, rows = Draws(generator, points.dtype, points.device), sum(len(one.points) for one in sets)
+        draws = Draws(generator, points.dtype, points.device)
+        rows = sum(len(one.points) for one in sets)
         recompute = rows * self.num_slices > _CHUNK_VALUES and any(one.points.requires_grad for one in sets)
 
         def costs_of(directions: Tensor, *parameters: Tensor) -> Tensor:
@@ -108,7 +110,9 @@ class Slicing:
     def _term(self, method: str, sets: Sequence[LabelledSet]) -> LabelTerm:
         if method == "sotdd":
             return Moments(sets, self.moment_rates, 5.0 if self.projection == "conv" else None)
-        return GaussianBusemann(sets, self.reduced_dim) if method == "swbg" else LineBusemann(sets)
+        if method == "swbg":
+            return GaussianBusemann(sets, self.reduced_dim)
+        return LineBusemann(sets)
 
     def _directions(self, draws: Draws, count: int, like: LabelledSet) -> Tensor:
         if self.projection == "linear":

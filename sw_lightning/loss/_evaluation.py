@@ -27,7 +27,8 @@ def evaluate(
             )
         slices = checked_slices(directions, clouds, objective)
         value, weights = _linear_cost(clouds, slicer, slices)
-        has_features, unit = slicer.has_features, None
+        has_features = slicer.has_features
+        unit = None
         adaptive = clouds._was_read or weights is not None or has_features
         if has_features:
             value = value + _feature_cost(clouds, slicer)
@@ -112,16 +113,19 @@ def local_clouds(
     generator: torch.Generator | None,
     objective: Objective = PLAIN,
 ) -> Clouds:
-    x, y = as_tensor(x), as_tensor(y)
+    x = as_tensor(x)
+    y = as_tensor(y)
     check_clouds(x, y, batches=True)
-    batch, dtype = x.ndim > 2 or y.ndim > 2, working_dtype(x, y)
+    batch = x.ndim > 2 or y.ndim > 2
+    dtype = working_dtype(x, y)
     a = normalised_weights("x_weights", x_weights, x.shape[-2], x.device, batch)
     b = normalised_weights("y_weights", y_weights, y.shape[-2], y.device, batch)
     objective.check_rows("x", x, a)
     if objective.law is None:
         objective.check_rows("y", y, b)
     if x.dtype != dtype or y.dtype != dtype:
-        x, y = x.to(dtype), y.to(dtype)
+        x = x.to(dtype)
+        y = y.to(dtype)
     if not batch:
         return Clouds(tame_padding(x, a), tame_padding(y, b), Matching(p, a, b, portable), generator)
     leading = [x.shape[:-2], y.shape[:-2], *(weights.shape[:-1] for weights in (a, b) if weights is not None)]

@@ -23,7 +23,8 @@ from sw_lightning.loss._record import reported
 from sw_lightning.slicers import Slicer, UniformSlicer, make_slicer
 
 # Building a module takes as long as a tenth of a small loss, and these have no state.
-_UNIFORM, _GREAT_CIRCLES = UniformSlicer(), GreatCircles()
+_UNIFORM = UniformSlicer()
+_GREAT_CIRCLES = GreatCircles()
 
 
 def sliced_wasserstein(
@@ -67,7 +68,8 @@ def sliced_wasserstein(
     Raises:
         ValueError: If shapes do not fit, a cloud is empty, or weights are negative or all zero.
     """
-    chosen, weights = _UNIFORM if slicer == "sw" else make_slicer(slicer), (x_weights, y_weights)
+    chosen = _UNIFORM if slicer == "sw" else make_slicer(slicer)
+    weights = (x_weights, y_weights)
     return _loss(PLAIN, x, y, chosen, num_slices, p, root, weights, directions, generator, wants_portable(backend))
 
 
@@ -97,7 +99,8 @@ def spherical_sliced_wasserstein(
     Raises:
         ValueError: If a row on the CPU is not of length 1. A GPU is not waited for, and counts a row by its direction.
     """
-    objective, weights = Objective(spherical=True), (x_weights, y_weights)
+    objective = Objective(spherical=True)
+    weights = (x_weights, y_weights)
     return _loss(objective, x, y, _GREAT_CIRCLES, num_slices, p, root, weights, directions, generator)
 
 
@@ -129,7 +132,8 @@ def unbalanced_sliced_wasserstein(
     Raises:
         ValueError: If ``rho`` is not above 0.
     """
-    chosen, weights = _UNIFORM if slicer == "sw" else make_slicer(slicer), (x_weights, y_weights)
+    chosen = _UNIFORM if slicer == "sw" else make_slicer(slicer)
+    weights = (x_weights, y_weights)
     return _loss(Objective.checked(False, rho), x, y, chosen, num_slices, p, root, weights, directions, generator)
 
 
@@ -153,7 +157,8 @@ def _loss(
     return reported(evaluate_any(clouds, slicer, num_slices, root, directions, objective), objective.law)
 
 
-_SIMULATIONS, _NODES = 64, 16
+_SIMULATIONS = 64
+_NODES = 16
 
 
 def sampling_floor(law: Law, rows: int, dim: int, *, p: float = 2, spherical: bool = False) -> float:
@@ -179,7 +184,8 @@ def sampling_floor(law: Law, rows: int, dim: int, *, p: float = 2, spherical: bo
     if p == 2 and not spherical and (profile := fit_imputer(law, dim)) is not None:
         stretches = shift_and_stretch(law, torch.eye(dim, dtype=torch.float64))[1]
         return stretches.square().mean().item() * _floor_of(profile, rows)
-    loss, generator = spherical_sliced_wasserstein if spherical else sliced_wasserstein, derived_generator("floor")
+    loss = spherical_sliced_wasserstein if spherical else sliced_wasserstein
+    generator = derived_generator("floor")
     samples = (sample_law(law, rows, torch.empty(0, dim), derived_seed("floor", turn)) for turn in range(_SIMULATIONS))
     return sum(loss(sample, law, p=p, generator=generator).item() for sample in samples) / _SIMULATIONS
 

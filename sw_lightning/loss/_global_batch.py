@@ -49,7 +49,8 @@ class ShardedClouds(Clouds):
         lockstep: bool,
     ) -> None:
         super().__init__(x, y, matching, generator)
-        self._shards, self._lockstep = shards, lockstep
+        self._shards = shards
+        self._lockstep = lockstep
         self._rows_by_rank = [n + m for n, m in zip(*shards, strict=True)]
         self._gathered: dict[int, Tensor] = {}
         self.sizes = (sum(shards[0]), sum(shards[1]))
@@ -86,7 +87,8 @@ class ShardedClouds(Clouds):
 
         def costs_of(part: Tensor) -> Tensor:
             with full_precision(x.device):
-                (a, b), own = self._own_slices(rows, part), part[group.own_share(len(part))]
+                (a, b) = self._own_slices(rows, part)
+                own = part[group.own_share(len(part))]
                 # A rank with no slices still takes part in the backward exchange.
                 costs = (self._objective or PLAIN).costs(a, b, own, matching) if len(own) else a.sum(1) + b.sum(1)
                 if not len(own):
@@ -120,12 +122,16 @@ class _MeanCost(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, y: Tensor, directions: Tensor, clouds: ShardedClouds, needed: list[bool]
     ) -> Tensor:
-        rows, costs, total = torch.cat([x, y]), [], None
+        rows = torch.cat([x, y])
+        costs = []
+        total = None
         for part in directions.split(clouds._chunk()):
             solved = clouds._solved(rows, part, needed)
             costs.append(solved[:, -1])
             total = solved[:, :-1].T @ part if total is None else total.addmm_(solved[:, :-1].T, part)
-        ctx.lockstep, ctx.needed, ctx.count = clouds._lockstep, needed, len(directions)
+        ctx.lockstep = clouds._lockstep
+        ctx.needed = needed
+        ctx.count = len(directions)
         ctx.sizes = [len(x) * needed[0], len(y) * needed[1]]
         ctx.save_for_backward(total)
         return (torch.cat(costs) if len(costs) > 1 else costs[0]).mean()
@@ -152,7 +158,8 @@ def sharded_clouds(
     """Agree with the other ranks on sizes, dtype and gradients. Bad input on any rank raises on all."""
     clouds = [as_tensor(x), as_tensor(y)]
     device = clouds[0].device
-    weights, problem = list[Tensor | None]((None, None)), ""
+    weights = list[Tensor | None]((None, None))
+    problem = ""
     try:
         check_clouds(clouds[0], clouds[1], allow_empty=True)
         for side, name in enumerate("xy"):
@@ -170,7 +177,8 @@ def sharded_clouds(
                 cloud_weights is not None and cloud_weights.requires_grad,
             ]
     except ValueError as error:
-        facts, problem = [1] + [0] * 10, str(error)
+        facts = [1] + [0] * 10
+        problem = str(error)
     failed, dims, doubles, *sides = zip(*(agreement or Agreement()).of_all_ranks(facts, device), strict=True)
     if any(failed):
         problems: list[str | None] = [None] * len(failed)
@@ -179,7 +187,8 @@ def sharded_clouds(
     if len(set(dims)) > 1:
         raise ValueError(f"the ranks' clouds have {list(dims)} features; all need the same dimension")
 
-    dtype, shards = torch.float64 if any(doubles) else torch.float32, []
+    dtype = torch.float64 if any(doubles) else torch.float32
+    shards = []
     for side, name in enumerate("xy"):
         sizes, needs_gradient, given, weights_need_gradient = sides[4 * side : 4 * side + 4]
         if sum(sizes) == 0:
@@ -201,4 +210,6 @@ def sharded_clouds(
 
 def _joining_backward(shard: Tensor, some_rank_needs_gradient: bool) -> Tensor:
     """A rank that skipped a backward exchange, say because its shard is a constant, would leave the others waiting."""
-    return shard.detach().requires_grad_() if some_rank_needs_gradient and not shard.requires_grad else shard
+    if some_rank_needs_gradient and not shard.requires_grad:
+        return shard.detach().requires_grad_()
+    return shard

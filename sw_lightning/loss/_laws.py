@@ -106,7 +106,8 @@ def shift_and_stretch(law: Law, directions: Tensor) -> tuple[Tensor, Tensor]:
         return parameter.to(directions.dtype).to(directions.device, non_blocking=directions.is_cuda)
 
     if isinstance(law, UniformSphere):
-        shift, spread = torch.zeros_like(directions[..., :1]), directions
+        shift = torch.zeros_like(directions[..., :1])
+        spread = directions
     else:
         normal = _unwrapped(law)
         shift = (directions * here(normal.mean)).sum(-1, keepdim=True)
@@ -122,7 +123,8 @@ def _unwrapped(law: Distribution) -> Distribution:
 def weighted_costs(ascending: Tensor, levels: Tensor, stretch: Tensor, profile: Profile) -> Tensor:
     """W_2^2 from sorted points (..., n), with their cumulative weights, to the stretched profile."""
     wide = widest_float(ascending.device)
-    points, stretch = ascending.to(wide), stretch[..., 0].to(wide)
+    points = ascending.to(wide)
+    stretch = stretch[..., 0].to(wide)
     masses = levels.diff(prepend=torch.zeros_like(levels[..., :1]))
     cross = (points.diff() * profile.upper_moments(levels[..., :-1])).sum(-1)
     costs = (masses * points.square()).sum(-1) - 2 * stretch * cross + stretch.square() * profile.variance

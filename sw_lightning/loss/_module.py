@@ -57,7 +57,8 @@ class SeededStream(nn.Module):
 
 
 def _next_generator(calls: Tensor, seed: int, training: bool) -> torch.Generator:
-    counts, place = calls.numpy(), int(not training)
+    counts = calls.numpy()
+    place = int(not training)
     counts[place] += 1
     return derived_generator(seed, "train" if training else "eval", int(counts[place]))
 
@@ -141,11 +142,15 @@ class SlicedWassersteinLoss(nn.Module):
         if spherical and slicer != "sw":
             raise ValueError(f"the spherical loss draws its own great circles; leave out slicer={slicer!r}")
         self.slicer = GreatCircles() if spherical else make_slicer(slicer)
-        self.num_slices, self.p, self.root, self.sync = num_slices, p, root, sync
+        self.num_slices = num_slices
+        self.p = p
+        self.root = root
+        self.sync = sync
         self._portable = wants_portable(backend)
         self._stream = None if seed is None else SeededStream(seed)
         self.reduction = choose("reduction", reduction, ("mean", "sum", "none"))
-        self.lockstep, self._agreement = lockstep, Agreement()
+        self.lockstep = lockstep
+        self._agreement = Agreement()
         self.record: LossRecord | None = None
         self.register_load_state_dict_pre_hook(_complete_state)
 
@@ -160,15 +165,18 @@ class SlicedWassersteinLoss(nn.Module):
     ) -> Tensor:
         """Compare ``x`` (..., n, d) with ``y`` (..., m, d) or a law. A pair's weights are normalised over all ranks."""
         like_y: Any = x if is_law(y) else y
-        is_sharded, stream = self.sync and group.world_size() > 1 and not is_batch(x, like_y), self._stream
+        is_sharded = self.sync and group.world_size() > 1 and not is_batch(x, like_y)
+        stream = self._stream
         if stream is not None and torch.compiler.is_compiling() and self._is_traceable(is_sharded):
-            drawn, stream = stream.next_directions(self.num_slices, x, like_y), None
+            drawn = stream.next_directions(self.num_slices, x, like_y)
+            stream = None
             directions = drawn if directions is None else directions
         generator = None if stream is None else stream.next_generator()
         sharing: AbstractContextManager[object] = nullcontext()
         if is_sharded and generator is None:
             # One seed gives different numbers on different GPU models, so ranks draw on the CPU.
-            generator, sharing = torch.default_generator, _first_ranks_numbers(as_tensor(x).device)
+            generator = torch.default_generator
+            sharing = _first_ranks_numbers(as_tensor(x).device)
         with sharing:
             rows, objective = settled_target(
                 x, y, y_weights, self._objective, self.p, self.slicer, generator, is_sharded

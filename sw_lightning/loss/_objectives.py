@@ -68,7 +68,9 @@ class Objective:
     def against(self, law: Law, dim: int, p: float, slicer: Slicer) -> "Objective | None":
         """This objective with ``law`` in closed form, or None if the law must be sampled."""
         is_known = isinstance(law, UniformSphere) if self.spherical else fit_imputer(law, dim) is not None
-        return replace(self, law=law) if is_known and p == 2 and self.rho is None and _is_blind(slicer) else None
+        if is_known and p == 2 and self.rho is None and _is_blind(slicer):
+            return replace(self, law=law)
+        return None
 
     def check_rows(self, name: str, rows: Tensor, weights: Array | None) -> None:
         """A device is not waited for. There a row of another length counts by its direction."""
@@ -111,10 +113,14 @@ class Objective:
     def costs(self, a: Tensor, b: Tensor, slices: Tensor, matching: Matching) -> Tensor:
         """Each slice's cost, with no root, from the two clouds' places."""
         if self.spherical:
-            return circle_costs(a, b, matching) if self.law is None else uniform_circle_costs(a, matching.a_weights)
+            if self.law is None:
+                return circle_costs(a, b, matching)
+            return uniform_circle_costs(a, matching.a_weights)
         if self.law is not None:
             return _law_costs(a, self.law, self._by_pair(slices), matching)
-        return line_costs(a, b, matching) if self.rho is None else unbalanced_costs(a, b, matching, self.rho)
+        if self.rho is None:
+            return line_costs(a, b, matching)
+        return unbalanced_costs(a, b, matching, self.rho)
 
 
 PLAIN = Objective()
@@ -136,7 +142,8 @@ def _is_blind(slicer: Slicer) -> bool:
 
 
 def _law_costs(a: Tensor, law: Law, directions: Tensor, matching: Matching) -> Tensor:
-    profile, (shift, stretch) = fit_imputer(law, directions.shape[-1]), shift_and_stretch(law, directions)
+    profile = fit_imputer(law, directions.shape[-1])
+    (shift, stretch) = shift_and_stretch(law, directions)
     assert profile is not None
     if matching.a_weights is not None:
         ascending, order = ranked(a - shift)

@@ -54,7 +54,8 @@ def sliced_plan(
     if is_batch(x, y):
         raise ValueError("sliced_plan takes one pair of clouds, of shapes (n, d) and (m, d); call it for each pair")
     clouds = local_clouds(x, y, x_weights, y_weights, p, False, generator)
-    (x, y), matching = clouds._local, clouds._constant_matching()
+    (x, y) = clouds._local
+    matching = clouds._constant_matching()
     with full_precision(x.device):
         slices = clouds.uniform_directions(num_slices) if directions is None else checked_slices(directions, clouds)
         if is_best:

@@ -12,8 +12,11 @@ from sw_lightning._common.names import matched_clouds
 from sw_lightning._common.numerics import host_double, principal_scores
 from sw_lightning._common.random import derived_generator, sample_rows
 
-_LEAST_ROWS, _MOST_ROWS = 30, 1500
-_COMPONENTS, _MOST_COLUMNS, _FOLDS = 64, 1024, 3
+_LEAST_ROWS = 30
+_MOST_ROWS = 1500
+_COMPONENTS = 64
+_MOST_COLUMNS = 1024
+_FOLDS = 3
 
 
 class Accuracy(NamedTuple):

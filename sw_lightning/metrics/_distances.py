@@ -143,7 +143,9 @@ class SlicedWassersteinDistance(CloudMetric):
         super().__init__(**kwargs)
         check_count("num_slices", num_slices)
         check_order(p)
-        self.num_slices, self.p, self.seed = num_slices, p, seed
+        self.num_slices = num_slices
+        self.p = p
+        self.seed = seed
 
     def compute(self) -> Tensor:
         generator = torch.Generator().manual_seed(self.seed)
@@ -177,7 +179,9 @@ class DatasetDistance(RowsMetric):
 
     def __init__(self, method: str = "swb1dg", num_slices: int = 1000, seed: int = 0, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.method, self.num_slices, self.seed = choose("method", method, METHODS), num_slices, seed
+        self.method = choose("method", method, METHODS)
+        self.num_slices = num_slices
+        self.seed = seed
         self.add_state("x_labels", [], dist_reduce_fx="cat")
         self.add_state("y_labels", [], dist_reduce_fx="cat")
 

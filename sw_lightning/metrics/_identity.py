@@ -8,11 +8,15 @@ from sw_lightning._common.checks import Array, as_points, as_tensor
 from sw_lightning._common.gaussians import column_units
 from sw_lightning._common.random import derived_generator, sample_rows
 
-_NEIGHBOURS, _LEAST_ROWS, _MOST_ROWS, _FOLDS = 15, 10, 5000, 5
+_NEIGHBOURS = 15
+_LEAST_ROWS = 10
+_MOST_ROWS = 5000
+_FOLDS = 5
 
 
 def _labelled(rows: Array, classes: Array) -> tuple[Tensor, Tensor]:
-    rows, classes = as_points("rows", rows).cpu().float(), as_tensor(classes).cpu().float()
+    rows = as_points("rows", rows).cpu().float()
+    classes = as_tensor(classes).cpu().float()
     if classes.shape != rows.shape[:1]:
         raise ValueError(f"there are {len(rows)} rows, and classes of shape {tuple(classes.shape)}; give one for each")
     index = sample_rows((~classes.isnan()).nonzero()[:, 0], _MOST_ROWS, derived_generator("identity"))
@@ -33,7 +37,8 @@ def kept_share(moved: Array, classes: Array, target: Array, target_classes: Arra
     Classes are whole numbers, of shapes (n,) and (m,), with NaN for a gap. Rows of a class that the target lacks are
     left out, and the result is None if that leaves none.
     """
-    (x, own), (y, theirs) = _labelled(moved, classes), _labelled(target, target_classes)
+    (x, own) = _labelled(moved, classes)
+    (y, theirs) = _labelled(target, target_classes)
     if not (shared := torch.isin(own, theirs)).any():
         return None
     units = column_units(y).float()
@@ -45,18 +50,18 @@ def apart(x: Array, x_classes: Array, y: Array, y_classes: Array) -> float | Non
 
     Each class gives equally many rows of both, in five folds. It is None if no class has 10 rows in both.
     """
-    (x, own), (y, theirs), right = _labelled(x, x_classes), _labelled(y, y_classes), []
+    (x, own) = _labelled(x, x_classes)
+    (y, theirs) = _labelled(y, y_classes)
+    right = []
     for label in own.unique():
         count = int(min((own == label).sum(), (theirs == label).sum()))
         if count >= _LEAST_ROWS:
             rows = torch.cat(
                 [sample_rows(one, count, derived_generator("apart")) for one in (x[own == label], y[theirs == label])]
             )
-            rows, side, fold = (
-                rows / column_units(rows).float(),
-                torch.arange(2 * count) // count,
-                torch.arange(2 * count) % count % _FOLDS,
-            )
+            rows = rows / column_units(rows).float()
+            side = torch.arange(2 * count) // count
+            fold = torch.arange(2 * count) % count % _FOLDS
             right += [
                 _votes(rows[fold == k], rows[fold != k], side[fold != k]) == side[fold == k] for k in range(_FOLDS)
             ]
@@ -72,9 +77,12 @@ def batch_share(rows: Array, batches: Array, known: Array | None = None) -> floa
     values = as_points("rows", rows).cpu().double().numpy()
     members = as_tensor(batches).cpu().numpy()[:, None] == np.unique(as_tensor(batches).cpu().numpy())
     base = np.column_stack([np.ones(len(values)), *([] if known is None else [as_tensor(known).cpu().numpy()])])
-    values, variances = values - values.mean(0), []
+    values = values - values.mean(0)
+    variances = []
     for design in (base, np.column_stack([base, members])):
         slopes, _, rank, _ = np.linalg.lstsq(design, values, rcond=1e-9)
         variances.append(np.square(values - design @ slopes).sum(0) / max(1, len(values) - rank))
     varies = variances[0] > 1e-12 * values.var(0)
-    return float(np.mean(1 - variances[1][varies] / variances[0][varies])) if varies.any() else 0.0
+    if varies.any():
+        return float(np.mean(1 - variances[1][varies] / variances[0][varies]))
+    return 0.0

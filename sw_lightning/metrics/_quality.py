@@ -15,8 +15,11 @@ from sw_lightning.metrics._classifier import c2st
 from sw_lightning.metrics._distances import SlicedWassersteinDistance, WassersteinDistance
 from sw_lightning.transport import GaussianMap, covariance_factor, wasserstein_1d
 
-_MOST_ROWS, _W2_ROWS = 20_000, 1000
-_MIXTURE_PARTS, _MIXTURE_DIM, _MIXTURE_ROWS = 20, 64, 10_000
+_MOST_ROWS = 20_000
+_W2_ROWS = 1000
+_MIXTURE_PARTS = 20
+_MIXTURE_DIM = 64
+_MIXTURE_ROWS = 10_000
 # Distances between samples move by about this share from draw to draw.
 _NOISE = 0.05
 _IS_BEHIND: dict[str, Callable[[float, float], bool]] = {
@@ -76,7 +79,8 @@ def column_errors(x: Array, y: Array) -> Tensor:
 
     Where a column of ``y`` is constant, its deviation over both clouds is used.
     """
-    x, y = host_double(as_points("x", x)), host_double(as_points("y", y))
+    x = host_double(as_points("x", x))
+    y = host_double(as_points("y", y))
     check_clouds(x, y)
     spreads = y.std(0, correction=0)
     spreads = torch.where((y != y[0]).any(0), spreads, torch.cat([x, y]).std(0, correction=0))
@@ -145,7 +149,8 @@ def _mixture(rows: Tensor, count: int) -> Tensor:
     units = column_units(rows)
     centred = (rows - rows.mean(0)) / units
     scores, _, axes = principal_scores(centred, _MIXTURE_DIM)
-    parts, size = max(1, min(_MIXTURE_PARTS, len(rows) // (4 * scores.shape[1] + 10))), scores.std().item() or 1.0
+    parts = max(1, min(_MIXTURE_PARTS, len(rows) // (4 * scores.shape[1] + 10)))
+    size = scores.std().item() or 1.0
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)
         mixture = GaussianMixture(parts, max_iter=30, reg_covar=1e-5, random_state=0).fit(scores.numpy() / size)

@@ -33,7 +33,8 @@ from sw_lightning.rates import (
 from sw_lightning.slicers import Slicer, describe_slicer, make_slicer
 
 # A network that starts at zero grows sharper as it learns, and fastest at first.
-_EARLY_MEASUREMENTS, _MEASUREMENT_GAP = (10, 25, 50), 100
+_EARLY_MEASUREMENTS = (10, 25, 50)
+_MEASUREMENT_GAP = 100
 # A larger jump is divergence, which is the guard's to mend.
 _MOST_SHARPENING = 30
 
@@ -106,8 +107,11 @@ class SWModule(StoredModule):
         optimizers.check_factory("scheduler", scheduler, "partial(StepLR, step_size=100)")
         if momentum and optimizer is not None:
             raise ValueError(f"momentum={momentum} is for the module's own SGD; give it to your optimizer instead")
-        self.lr, self.momentum, self._schedule = check_rate(lr), momentum, schedule
-        self._make_optimizer, self._make_scheduler = optimizer, scheduler
+        self.lr = check_rate(lr)
+        self.momentum = momentum
+        self._schedule = schedule
+        self._make_optimizer = optimizer
+        self._make_scheduler = scheduler
         built = make_slicer(slicer, **({} if isinstance(slicer, Slicer) else slicer_options or {}))
         self.loss = SlicedWassersteinLoss(built, num_slices=num_slices, p=p, root=root, seed=self.seed)
         described = (slicer, dict(slicer_options or {})) if isinstance(slicer, str) else describe_slicer(slicer)
@@ -161,7 +165,8 @@ class SWModule(StoredModule):
     def configure_optimizers(self) -> Any:
         trained: list[Tensor] = [parameter for parameter in self.parameters() if parameter.requires_grad]
         if self._make_optimizer is None:
-            optimizer, automatic = self._own_optimizer(trained), True
+            optimizer = self._own_optimizer(trained)
+            automatic = True
         else:
             optimizer, automatic = optimizers.users_optimizer(self._make_optimizer, trained, self.lr)
         self._session.optimizer = optimizer if automatic else None
@@ -176,15 +181,20 @@ class SWModule(StoredModule):
 
     def on_fit_start(self) -> None:
         super().on_fit_start()
-        self._session.controlled, self._session.prepared_at, self.controller.multiplier = None, -1, 1.0
+        self._session.controlled = None
+        self._session.prepared_at = -1
+        self.controller.multiplier = 1.0
         if hasattr(self, "loss"):
             self.loss.reseed(self.seed)
 
     def _take_control(self) -> None:
-        optimizer, session = innermost(self.trainer.optimizers[0]), self._session
-        ours, scheduled = optimizer is session.optimizer, bool(self.trainer.lr_scheduler_configs)
+        optimizer = innermost(self.trainer.optimizers[0])
+        session = self._session
+        ours = optimizer is session.optimizer
+        scheduled = bool(self.trainer.lr_scheduler_configs)
         session.is_auto = ours and self.lr == "auto" and not (scheduled and optimizers.scheduler_sets_rate(optimizer))
-        session.is_searching, session.total_steps = optimizers.is_searching(self.trainer), self._planned_steps()
+        session.is_searching = optimizers.is_searching(self.trainer)
+        session.total_steps = self._planned_steps()
         session.controlled = self.trainer.optimizers[0]
         rule: RateRule | None = None
         if session.is_auto:
@@ -223,10 +233,12 @@ class SWModule(StoredModule):
             self._take_control()
         self.controller.restore_lr()
         self._session.prepared_at = self._progress.batches
-        self._session.batch, rule = batch, self.controller.rule
+        self._session.batch = batch
+        rule = self.controller.rule
         if isinstance(rule, CurvatureRate) and (rule.state.network_curvature is None or self._curvature_is_due()):
             # It is never lowered: a high rate flattens a network, and a rate that followed would never stop rising.
-            measured, known = self._measure_curvature(batch), rule.state.network_curvature
+            measured = self._measure_curvature(batch)
+            known = rule.state.network_curvature
             if known is None and not 0 < measured < math.inf:
                 raise ValueError(
                     f"lr='auto' measured a curvature of {measured}: the network's output is not finite, or does not "

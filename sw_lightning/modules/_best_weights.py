@@ -65,7 +65,8 @@ class BestWeights(nn.Module):
     def __init__(self, network: nn.Module, rule: Stopping) -> None:
         super().__init__()
         self.network = deepcopy(network).requires_grad_(False)
-        self.mean, self._rule = deepcopy(self.network) if rule.averaging else None, rule
+        self.mean = deepcopy(self.network) if rule.averaging else None
+        self._rule = rule
         self.forget()
 
     def candidate(self, network: nn.Module) -> nn.Module:
@@ -85,7 +86,8 @@ class BestWeights(nn.Module):
 
     def forget(self) -> None:
         self.step: int | None = None
-        self.best, self.stalled = math.inf, 0
+        self.best = math.inf
+        self.stalled = 0
 
     def offer(self, network: nn.Module, step: int, score: float) -> None:
         """Keep these weights if their score is the best so far, or within noise of it."""
@@ -103,7 +105,8 @@ class BestWeights(nn.Module):
 
     def set_extra_state(self, state: Tensor) -> None:
         step, self.stalled, bits = state.long().tolist()
-        self.step, self.best = None if step < 0 else step, torch.tensor(bits).view(torch.float64).item()
+        self.step = None if step < 0 else step
+        self.best = torch.tensor(bits).view(torch.float64).item()
 
 
 class Validation(NamedTuple):

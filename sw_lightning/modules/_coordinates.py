@@ -70,7 +70,8 @@ class NetworkStage(Stage):
 
     def __init__(self, coordinates: Coordinates, network: nn.Module) -> None:
         super().__init__()
-        self.coordinates, self.network = coordinates, network
+        self.coordinates = coordinates
+        self.network = network
 
     def forward(self, rows: Tensor) -> Tensor:
         return self.coordinates(rows, self.network)
@@ -103,7 +104,8 @@ class GaussianCoordinates(Coordinates):
         self.register_buffer("units", torch.ones(dim))
         self.register_buffer("varies", torch.ones(dim))
         self.register_buffer("target_centre", torch.zeros(dim))
-        self.view, self.lift = SymmetricMap(dim), SymmetricMap(dim)
+        self.view = SymmetricMap(dim)
+        self.lift = SymmetricMap(dim)
 
     def fit(self, rows: Batch) -> None:
         self._take(fit_moments(rows.source, rows.target, weights=(rows.source_weights, rows.target_weights)))
@@ -136,7 +138,8 @@ class TranslatorCoordinates(GaussianCoordinates):
     def __init__(self, input_dim: int, dim: int) -> None:
         super().__init__(input_dim, dim)
         self.register_buffer("source_centre", torch.zeros(dim))
-        self.start, self.project = SymmetricMap(dim), SymmetricMap(dim)
+        self.start = SymmetricMap(dim)
+        self.project = SymmetricMap(dim)
 
     def _take(self, moments: Moments) -> None:
         super()._take(moments)

@@ -13,7 +13,8 @@ from sw_lightning.modules._methods import GENERATOR_PRESETS
 from sw_lightning.modules._network import NetworkModule, named
 from sw_lightning.stages import Batch
 
-_VALIDATION_SAMPLES, _FITTED_SAMPLES = 2000, 10_000
+_VALIDATION_SAMPLES = 2000
+_FITTED_SAMPLES = 10_000
 
 
 class SWGenerator(NetworkModule):

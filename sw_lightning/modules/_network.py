@@ -147,11 +147,9 @@ class NetworkModule(SWModule):
 
     def _network_in_use(self) -> nn.Module:
         live = self.training or self._session.is_measuring
-        return (
-            self.network
-            if live or self.best_weights is None or self.best_weights.step is None
-            else self.best_weights.network
-        )
+        if live or self.best_weights is None or self.best_weights.step is None:
+            return self.network
+        return self.best_weights.network
 
     def forward(self, inputs: Tensor, context: Tensor | None = None) -> Tensor:
         outputs = self.after(self.coordinates(self.before(inputs, context), self._network_in_use()))
@@ -188,8 +186,11 @@ class NetworkModule(SWModule):
 
     def clouds(self, batch: Any) -> CloudPair:
         """The outputs and the target, as the method's coordinates shows them to the loss."""
-        standard, coordinates, session = self._standard(batch), self.coordinates, self._session
-        moved, penalty = coordinates.moved(standard.source, self._network_in_use()), None
+        standard = self._standard(batch)
+        coordinates = self.coordinates
+        session = self._session
+        moved = coordinates.moved(standard.source, self._network_in_use())
+        penalty = None
         if self.method.penalty is not None and self.training and not session.is_measuring:
             progress = self.global_step / (session.total_steps if session.total_steps < math.inf else _ENDLESS_STEPS)
             penalty = self.method.penalty(coordinates, self.network, standard, moved, min(1.0, progress))

@@ -69,8 +69,10 @@ class Potential(nn.Module):
         return self.value_and_gradient(rows)[1]
 
     def value_and_gradient(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        (hidden, passed), pulled = self._activations(rows), self._gain * self.readout
-        value, gradient = hidden @ pulled, torch.zeros_like(rows)
+        (hidden, passed) = self._activations(rows)
+        pulled = self._gain * self.readout
+        value = hidden @ pulled
+        gradient = torch.zeros_like(rows)
         for layer, square, (inputs, root) in reversed(list(zip(self.layers, self.squares, passed, strict=True))):
             gate = inputs.sigmoid()
             pulled = pulled * gate * (1 + inputs * (1 - gate))
@@ -79,7 +81,8 @@ class Potential(nn.Module):
         return value, gradient + pulled
 
     def _activations(self, rows: Tensor) -> tuple[Tensor, list[tuple[Tensor, Tensor]]]:
-        hidden, passed = rows, []
+        hidden = rows
+        passed = []
         for layer, square in zip(self.layers, self.squares, strict=True):
             root = square(rows)
             passed.append((torch.addcmul(layer(hidden), root, root), root))

@@ -46,7 +46,9 @@ def check_factory(name: str, make: object, example: str) -> None:
 def scheduler_config(make: LRSchedulerCallable, optimizer: Optimizer, has_metrics: bool) -> dict[str, object]:
     scheduler = make(optimizer)
     if not isinstance(scheduler, ReduceLROnPlateau):
-        return {"scheduler": scheduler, "interval": "step"} if has_metrics else {"scheduler": scheduler}
+        if has_metrics:
+            return {"scheduler": scheduler, "interval": "step"}
+        return {"scheduler": scheduler}
     if not (has_metrics and hasattr(scheduler, "monitor")):
         raise ValueError(
             "ReduceLROnPlateau needs a logged value to watch. For a network, use lightning.pytorch.cli's, with "

@@ -118,7 +118,8 @@ class ParticleFlow(Flow):
             )
         elif target_weights is not None:
             raise ValueError("target_weights needs target; a loader gives its weights in the batch")
-        self._target_batch_size, self._tolerance = target_batch_size, tolerance
+        self._target_batch_size = target_batch_size
+        self._tolerance = tolerance
         self._can_match = False
         self._keep_settings(
             source=source.clone(),
@@ -176,10 +177,14 @@ class ParticleFlow(Flow):
 
     def in_data_units(self, batch: Any, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         units = self.column_units
-        return (x, y) if units is None else (x * units + self._centre, y * units + self._centre)
+        if units is None:
+            return (x, y)
+        return (x * units + self._centre, y * units + self._centre)
 
     def _in_units(self, points: Tensor) -> Tensor:
-        return points if self.column_units is None else (points - self._centre) / self.column_units
+        if self.column_units is None:
+            return points
+        return (points - self._centre) / self.column_units
 
     def _minibatch(self, target: Tensor, weights: Tensor | None, size: int, step: int) -> tuple[Tensor, None]:
         generator = derived_generator(self.seed, "rows", step)
@@ -196,11 +201,13 @@ class ParticleFlow(Flow):
         return own.to(working_dtype(own)), masses
 
     def clouds(self, batch: Any) -> CloudPair:
-        (own, masses), (target, weights) = self._own_particles(), self._target_of(batch)
+        (own, masses) = self._own_particles()
+        (target, weights) = self._target_of(batch)
         return CloudPair(own, target, masses, weights)
 
     def _update(self, target: Tensor, target_weights: Tensor | None) -> Tensor:
-        count, (own, masses) = len(self.particles), self._own_particles()
+        count = len(self.particles)
+        (own, masses) = self._own_particles()
         loss = self.loss(own.requires_grad_(), target, masses, target_weights)
         squared = self._record()._replace(value=loss).squared
         if not self._guard.started:
@@ -222,7 +229,8 @@ class ParticleFlow(Flow):
         if not (last or self._guard.window_is_full):
             return
         self._share_particles()
-        full, schedule = self._guard.window_is_full, self.controller.schedule
+        full = self._guard.window_is_full
+        schedule = self.controller.schedule
         super()._after_update(step, last)
         if (level := self._guard.level) is None:
             return

@@ -18,8 +18,11 @@ Penalty = Callable[[Coordinates, nn.Module, Batch, Tensor, float], Tensor]
 done.
 """
 
-_ASCENT_STEPS, _REACH = 5, 1.25
-_FIRST_STEP, _GROW, _SHRINK = 0.5, 1.2, 0.4
+_ASCENT_STEPS = 5
+_REACH = 1.25
+_FIRST_STEP = 0.5
+_GROW = 1.2
+_SHRINK = 0.4
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,8 @@ class Displacement:
         self, coordinates: Coordinates, network: nn.Module, rows: Batch, moved: Tensor, progress: float
     ) -> Tensor:
         weight = self.first * (self.last / self.first) ** progress
-        change, costs = (moved - rows.source).flatten(1).float(), coordinates.move_costs().float()
+        change = (moved - rows.source).flatten(1).float()
+        costs = coordinates.move_costs().float()
         if rows.source_weights is not None:
             costs = costs * (len(change) * _shares(rows.source_weights, change.device))[:, None]
         return _WeightedSquares.apply(change, costs, weight / max(1, change.numel()))
@@ -86,17 +90,23 @@ def _shares(weights: Tensor, device: torch.device) -> Tensor:
 
 
 def _mean(values: Tensor, weights: Tensor | None) -> Tensor:
-    return values.mean() if weights is None else (values * _shares(weights, values.device)).sum()
+    if weights is None:
+        return values.mean()
+    return (values * _shares(weights, values.device)).sum()
 
 
 def _maximisers(coordinates: PotentialCoordinates, network: Potential, source: Tensor, target: Tensor) -> Tensor:
     def potential(rows: Tensor) -> tuple[Tensor, Tensor]:
-        linear, (value, gradient) = coordinates.start(rows), network.value_and_gradient(coordinates.project(rows))
+        linear = coordinates.start(rows)
+        (value, gradient) = network.value_and_gradient(coordinates.project(rows))
         return (linear * rows).sum(1) / 2 + value, linear + coordinates.lift(gradient)
 
-    (values, images), reach = potential(source), _REACH * source.norm(dim=1).max()
+    (values, images) = potential(source)
+    reach = _REACH * source.norm(dim=1).max()
     best, chosen = (target @ source.T - values).max(1, keepdim=True)
-    rows, image, step = source[chosen[:, 0]], images[chosen[:, 0]], torch.full_like(best, _FIRST_STEP)
+    rows = source[chosen[:, 0]]
+    image = images[chosen[:, 0]]
+    step = torch.full_like(best, _FIRST_STEP)
     for attempt in range(1 + _ASCENT_STEPS):
         # The Gaussian map's inverse is the first guess, and then stands in for the Hessian's.
         trial = rows + step * coordinates.inverse(target - image) if attempt else coordinates.inverse(target)
@@ -104,10 +114,8 @@ def _maximisers(coordinates: PotentialCoordinates, network: Potential, source: T
         gain = ((trial * target).sum(1) - value)[:, None]
         # Far from the source's rows the potential is arbitrary, and a maximum there would give a huge gradient.
         better = (gain > best) & (trial.norm(dim=1, keepdim=True) <= reach)
-        rows, image, best = (
-            torch.where(better, trial, rows),
-            torch.where(better, trial_image, image),
-            gain.where(better, best),
-        )
+        rows = torch.where(better, trial, rows)
+        image = torch.where(better, trial_image, image)
+        best = gain.where(better, best)
         step = step * torch.where(better, _GROW, _SHRINK).to(step) if attempt else step
     return rows

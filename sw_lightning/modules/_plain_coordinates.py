@@ -55,7 +55,8 @@ class PlainTranslator(PlainGenerator):
         self.register_buffer("input_unit", torch.ones(()))
 
     def fit(self, rows: Batch) -> None:
-        source, target = rows.source.float(), rows.target.float()
+        source = rows.source.float()
+        target = rows.target.float()
         shift = (source.mean(0) - target.mean(0)).square().mean().item()
         self.fitted.fill_(1)
         self.unit.fill_(((mean_variance(source) + mean_variance(target) + shift) / 2) ** 0.5 or 1.0)

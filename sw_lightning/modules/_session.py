@@ -11,8 +11,10 @@ from torch.optim import Optimizer
 from sw_lightning.modules._best_weights import Validation
 from sw_lightning.modules._fitting import Examples
 
-_WATCHED_AT_FIRST, _LATER_GAP = 50, 10
-_LEAST_BATCHES, _LEAST_ROWS = 4, 4
+_WATCHED_AT_FIRST = 50
+_LATER_GAP = 10
+_LEAST_BATCHES = 4
+_LEAST_ROWS = 4
 # The variance of the batches' means, over what random batches would give.
 _MOST_RATIO = 8.0
 
@@ -21,7 +23,8 @@ class ShuffleWatch:
     """An analysis of variance of one cloud's batches. A sorted loader gives a low loss to a bad map."""
 
     def __init__(self, name: str) -> None:
-        self._name, self._warned = name, False
+        self._name = name
+        self._warned = False
         self._batches = 0
         self._first_mean: Tensor | None = None
         self._rows = 0

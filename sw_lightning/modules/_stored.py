@@ -86,7 +86,8 @@ class StoredModule(LightningModule, ReturnsResults):
         self._take_results(checkpoint[CHECKPOINT_KEY])
 
     def _take_results(self, results: dict[str, Any]) -> None:
-        self.seed, self._progress = results["seed"], Progress(**results["progress"])
+        self.seed = results["seed"]
+        self._progress = Progress(**results["progress"])
         self.controller.load_state_dict(results["controller"])
 
     def as_checkpoint(self) -> dict[str, Any]:
@@ -121,7 +122,9 @@ def _plain(value: object) -> object:
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
-    return value.item() if hasattr(value, "item") and not isinstance(value, Tensor) else value
+    if hasattr(value, "item") and not isinstance(value, Tensor):
+        return value.item()
+    return value
 
 
 def _loggable(settings: Mapping[str, object]) -> dict[str, object]:

@@ -40,7 +40,9 @@ class PCAEncoder(Encoder):
     decodes = True
 
     def __init__(self, mean: Tensor, components: Tensor) -> None:
-        self.mean, self.components, self.shape = mean, components, tuple(mean.shape)
+        self.mean = mean
+        self.components = components
+        self.shape = tuple(mean.shape)
 
     @classmethod
     def fit(cls, images: Tensor, dim: int = 64, seed: int = 0) -> Self:
@@ -75,7 +77,8 @@ class PCAEncoder(Encoder):
                 f"the decoder takes {len(self.components)} features and the latents have {latents.shape[1]}; "
                 "use the decoder.npz that was written with them"
             )
-        mean, components = self.mean.to(latents.device), self.components.to(latents.device)
+        mean = self.mean.to(latents.device)
+        components = self.components.to(latents.device)
         return mean + (latents @ components).view(-1, *mean.shape)
 
 
@@ -130,16 +133,19 @@ class _Features(Encoder):
             weight.data.fill_(torch.nan)
         if hasattr(model.config, "mask_ratio"):
             model.config.mask_ratio = 0.0
-        self._model, self._device = getattr(model, "vision_model", model).float().eval().to(device), device
+        self._model = getattr(model, "vision_model", model).float().eval().to(device)
+        self._device = device
         sizes = dict(getattr(processor, "crop_size", None) or processor.size)
         side = side or sizes.get("height") or sizes["shortest_edge"]
         self.shape = (3, side, side)
         self._mean, self._spread = (
             torch.tensor(one).view(-1, 1, 1) for one in (processor.image_mean, processor.image_std)
         )
-        picture, self._pools = torch.linspace(0, 1, 3 * side * side).view(1, *self.shape), True
+        picture = torch.linspace(0, 1, 3 * side * side).view(1, *self.shape)
+        self._pools = True
         self._pools = bool(self.encode(picture).isfinite().all())
-        first, second = self.encode(picture), self.encode(picture)
+        first = self.encode(picture)
+        second = self.encode(picture)
         if not first.isfinite().all():
             raise ValueError(f"weights are missing from its checkpoint, such as {next(iter(missing), 'finite ones')}")
         if (first - second).norm() > 1e-3 * first.norm():
@@ -165,11 +171,13 @@ class _Autoencoder(Encoder):
         if loaded["missing_keys"]:
             raise ValueError(f"weights are missing from its checkpoint, such as {min(loaded['missing_keys'])}")
         self._model = model.eval().to(device)
-        side, self._device = side or _AUTOENCODER_SIDE, device
+        side = side or _AUTOENCODER_SIDE
+        self._device = device
         shrink = 2 ** (len(self._model.config.block_out_channels) - 1)
         if side % shrink:
             raise ValueError(f"--image-size {side} is not a multiple of {shrink}")
-        self.shape, self._latent_shape = (3, side, side), (self._model.config.latent_channels, *[side // shrink] * 2)
+        self.shape = (3, side, side)
+        self._latent_shape = (self._model.config.latent_channels, *[side // shrink] * 2)
 
     @torch.no_grad()
     def encode(self, images: Tensor) -> Tensor:

@@ -26,8 +26,10 @@ def leading_group(optimizer: Optimizer) -> dict[str, Any]:
 
 class UpdateHooks:
     def __init__(self, optimizer: Optimizer, before: Callable[[], None], after: Callable[[], None]) -> None:
-        self._before, self._after = before, after
-        self._depth, self._is_open = 0, False
+        self._before = before
+        self._after = after
+        self._depth = 0
+        self._is_open = False
         self._handles = [optimizer.register_step_pre_hook(self._enter), optimizer.register_step_post_hook(self._leave)]
 
     def remove(self) -> None:
@@ -38,7 +40,8 @@ class UpdateHooks:
     def close(self) -> None:
         if self._is_open:
             self._after()
-        self._depth, self._is_open = 0, False
+        self._depth = 0
+        self._is_open = False
 
     def _open(self) -> None:
         if not self._is_open:
@@ -104,15 +107,19 @@ class RateController:
     def __init__(
         self, rule: RateRule | None = None, schedule: Schedule | None = None, guard: DivergenceGuard | None = None
     ) -> None:
-        self.rule, self.schedule, self.guard = rule, schedule, guard
-        self.multiplier, self.state = 1.0, RateState()
+        self.rule = rule
+        self.schedule = schedule
+        self.guard = guard
+        self.multiplier = 1.0
+        self.state = RateState()
         self._stored: dict[str, dict[str, Any]] = {}
         self._link: _Link | None = None
 
     def use(self, rule: RateRule | None, schedule: Schedule | None) -> None:
         """Change the rule and the schedule. They take over any state of the same names, loaded or left behind."""
         stored = self.state_dict()
-        self.rule, self.schedule = rule, schedule
+        self.rule = rule
+        self.schedule = schedule
         self.load_state_dict(stored)
 
     def attach(self, optimizer: Optimizer, observe: Callable[[], Observation], unit_rate: float | None = None) -> None:
@@ -155,12 +162,14 @@ class RateController:
     def _set(self) -> None:
         link = self._link
         assert link is not None
-        observation, groups = link.observe(), link.optimizer.param_groups
+        observation = link.observe()
+        groups = link.optimizer.param_groups
         leading = leading_group(link.optimizer)
         kept = 1.0 if self.guard is None else self.guard.state.rate_share
         shape = 1.0 if self.schedule is None else self.schedule.share(observation)
         if self.rule is None:
-            base, factor = float(leading["lr"]) * kept, kept * shape
+            base = float(leading["lr"]) * kept
+            factor = kept * shape
         else:
             base = self.rule.propose(observation) * kept / (self.multiplier if self.rule.is_effective else 1.0)
             factor = 1.0 if link.unit_rate is None else base * shape / link.unit_rate

@@ -98,12 +98,15 @@ class DivergenceGuard:
         Raises:
             DivergenceError: If it may not back off, or has done so twelve times.
         """
-        state, candidate = self.state, self._candidate
+        state = self.state
+        candidate = self._candidate
         seen = [*state.window, *([] if final is None else [final.detach().float()])]
         if not seen or state.limit is None:
             return True
         values = group.mean_over_ranks(torch.stack([value.to(seen[-1].device) for value in seen])).cpu()
-        state.window, self._candidate, self.level = [], {}, values.median().item()
+        state.window = []
+        self._candidate = {}
+        self.level = values.median().item()
         if not (values.isfinite().all() and _all_finite(weights)):
             self.recover(weights, step, "the loss or the weights are no longer finite")
         elif (
@@ -128,7 +131,8 @@ class DivergenceGuard:
         for name, good in state.good.items():
             if name in weights and weights[name].shape == good.shape:
                 weights[name].copy_(good)
-        state.window, self.level = [], None
+        state.window = []
+        self.level = None
         if self._policy == "stop" or state.back_offs == _MOST_BACK_OFFS or not state.good:
             tried = f", even at {state.rate_share:.2g} of the rate" if state.back_offs else ""
             raise DivergenceError(

@@ -143,7 +143,8 @@ class ConstantRate(RateRule):
 
     def __init__(self, rate: float, is_effective: bool = False) -> None:
         check_positive("rate", rate)
-        self.rate, self.is_effective = rate, is_effective
+        self.rate = rate
+        self.is_effective = is_effective
 
     def propose(self, observation: Observation) -> float:
         return self.rate
@@ -176,11 +177,13 @@ class CurvatureRate(RateRule):
     ) -> None:
         if factor is not None:
             check_positive("factor", factor)
-        self.factor, self.momentum = factor, momentum
+        self.factor = factor
+        self.momentum = momentum
         self.state = CurvatureState(network_curvature=network_curvature)
 
     def propose(self, observation: Observation) -> float:
-        state, record = self.state, observation.record
+        state = self.state
+        record = observation.record
         if state.network_curvature is None:
             raise ValueError("the network's curvature has not been measured; set state.network_curvature first")
         if record is not None and (state.slice_curvature is None or observation.step % WINDOW == 0):
@@ -209,7 +212,9 @@ class PolyakRate(RateRule):
     """
 
     def __init__(self, ceiling: RateRule, momentum: float = 0.0) -> None:
-        self.ceiling, self.momentum, self.state = ceiling, momentum, ceiling.state
+        self.ceiling = ceiling
+        self.momentum = momentum
+        self.state = ceiling.state
 
     def propose(self, observation: Observation) -> float:
         if observation.loss is None or observation.descent is None:

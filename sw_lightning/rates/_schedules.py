@@ -7,13 +7,15 @@ from sw_lightning.rates._rules import Observation
 
 _FLOW_DECAY_SHARE = 0.1
 _LEAST_GAIN = 0.02
-_PATIENCE_WINDOWS, _LEAST_SHARE = 3, 1 / 64
+_PATIENCE_WINDOWS = 3
+_LEAST_SHARE = 1 / 64
 _STUCK_WINDOWS = 6
 # Steps past the best one pull swapped particles apart. From about 1.6 on, the noise of few slices in many dimensions
 # keeps particles from settling.
 _OVERSHOOT = 1.3
 # While it is reheated, a flow takes unstable steps whenever its squared distance is below a share of the first.
-_UNSTABLE, _HEATS = 2.3, (0.03, 0.3, 1.0, 1.0, 3.0, 3.0)
+_UNSTABLE = 2.3
+_HEATS = (0.03, 0.3, 1.0, 1.0, 3.0, 3.0)
 # Squared distances within this factor of the rounding error may be nothing but rounding.
 _ROUNDING_MARGIN = 1e5
 
@@ -41,10 +43,12 @@ class WarmUpDecay(Schedule):
     """
 
     def __init__(self, warm_up: int = 50, decay: float = 0.5) -> None:
-        self.warm_up, self.decay = warm_up, decay
+        self.warm_up = warm_up
+        self.decay = decay
 
     def share(self, observation: Observation) -> float:
-        step, total = observation.step, observation.total_steps
+        step = observation.step
+        total = observation.total_steps
         rise = (step + 1) / min(self.warm_up, total / 4) if self.warm_up else 1.0
         fall = (1 - step / total) / self.decay if self.decay else 1.0
         return max(0.0, min(1.0, rise, fall))
@@ -73,7 +77,8 @@ class HalveOnStall(Schedule):
     state: StallState
 
     def __init__(self) -> None:
-        self.state, self._ending = StallState(), WarmUpDecay(0, _FLOW_DECAY_SHARE)
+        self.state = StallState()
+        self._ending = WarmUpDecay(0, _FLOW_DECAY_SHARE)
 
     def share(self, observation: Observation) -> float:
         return min(self.state.cooling, self._ending.share(observation))
@@ -84,7 +89,9 @@ class HalveOnStall(Schedule):
         state.stalled = 0 if level < (1 - _LEAST_GAIN) * state.best else state.stalled + 1
         state.best = min(state.best, level)
         if state.hot_below:
-            state.hot_below, state.stalled, state.best = 0.0, 0, math.inf
+            state.hot_below = 0.0
+            state.stalled = 0
+            state.best = math.inf
         elif level <= _ROUNDING_MARGIN * rounding:
             state.converged = state.stalled > 0
         else:
@@ -93,7 +100,9 @@ class HalveOnStall(Schedule):
     def _react(self, observation: Observation, level: float, start: float) -> None:
         state = self.state
         if state.stalled >= _PATIENCE_WINDOWS:
-            state.cooling, state.stalled, state.best = state.cooling / 2, 0, level
+            state.cooling = state.cooling / 2
+            state.stalled = 0
+            state.best = level
             state.converged = state.cooling < _LEAST_SHARE
 
 

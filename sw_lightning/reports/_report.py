@@ -277,10 +277,8 @@ def before_and_after(
     before: Tensor, after: Tensor, colours: Mapping[str, tuple[Tensor, Sequence[str]]]
 ) -> dict[str, np.ndarray]:
     """A report's points, with the name of each row's class in each of the ``colours``."""
-    plane, index = (
-        principal_plane(before, after),
-        sample_rows(torch.arange(len(before)), _SHOWN_ROWS, derived_generator("shown")),
-    )
+    plane = principal_plane(before, after)
+    index = sample_rows(torch.arange(len(before)), _SHOWN_ROWS, derived_generator("shown"))
     index = index[
         torch.randperm(len(index), generator=derived_generator("shown"))
     ]  # so that no class covers the others

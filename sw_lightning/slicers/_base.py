@@ -75,7 +75,8 @@ class Clouds:
 
     def sample(self, count: int) -> tuple[Tensor, Tensor]:
         """Draw ``count`` rows of each cloud, independently, by weight and with replacement."""
-        rows, self._was_read = [], True
+        rows = []
+        self._was_read = True
         for side, weights in enumerate((self.x_weights, self.y_weights)):
             levels = self.random.uniform(count)
             if weights is None:
@@ -93,7 +94,8 @@ class Clouds:
         return self._matching._replace(a_weights=self.x_weights, b_weights=self.y_weights)
 
     def _constant(self, side: int) -> Tensor:
-        cloud, self._was_read = self._local[side], True
+        cloud = self._local[side]
+        self._was_read = True
         # Tensors made in inference mode may not enter an autograd graph, which inner ascent builds.
         return cloud.clone() if cloud.is_inference() else cloud.detach()
 

@@ -49,8 +49,11 @@ class DSWSlicer(AscentSlicer):
             check_positive("penalty", penalty)
         self.form = choose("form", form, ("parametric", "original"))
         self.law = choose("law", law, _LAWS)
-        self.kappa, self.kappa_end, self.kappa_steps = kappa, kappa_end, kappa_steps
-        self.penalty, self.betas = penalty, betas
+        self.kappa = kappa
+        self.kappa_end = kappa_end
+        self.kappa_steps = kappa_steps
+        self.penalty = penalty
+        self.betas = betas
         self._schedule = KappaSchedule(kappa, kappa_end, kappa_steps)
         self._layer: InnerAdam | None = None
 

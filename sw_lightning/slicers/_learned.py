@@ -45,8 +45,11 @@ class LearnedSlicer(UniformSlicer):
         check_positive("step_size", step_size)
         if noise != 0:
             check_positive("noise", noise)
-        self.num_features, self.weight, self.width = num_features, weight, width
-        self.noise, self.step_size = noise, step_size
+        self.num_features = num_features
+        self.weight = weight
+        self.width = width
+        self.noise = noise
+        self.step_size = step_size
         self._network: InnerAdam | None = None
 
     def _shapes(self, dim: int) -> list[tuple[int, int]]:
@@ -96,7 +99,9 @@ class LearnedSlicer(UniformSlicer):
         return centred * (centred.square().mean(0) + 1e-10).rsqrt()
 
     def get_extra_state(self) -> Tensor:
-        return torch.zeros(0, dtype=torch.float64) if self._network is None else self._network.packed()
+        if self._network is None:
+            return torch.zeros(0, dtype=torch.float64)
+        return self._network.packed()
 
     def set_extra_state(self, state: Tensor) -> None:
         self._network = InnerAdam.unpacked(state) if len(state) else None

@@ -42,12 +42,16 @@ class OMSWSlicer(UniformSlicer):
 
     def __init__(self, steps: int = 5, burn_in: int = 0, thinning: int = 1) -> None:
         super().__init__()
-        self.steps, self.burn_in, self.thinning = steps, burn_in, thinning
+        self.steps = steps
+        self.burn_in = burn_in
+        self.thinning = thinning
         self._kept = _kept_states(steps, burn_in, thinning)
 
     def directions(self, clouds: Clouds, num_slices: int) -> Tensor:
         def transition(state: Tensor) -> Tensor:
-            return state if clouds.dim == 1 else orthogonal_directions(state, clouds.random)
+            if clouds.dim == 1:
+                return state
+            return orthogonal_directions(state, clouds.random)
 
         return _run_chains(clouds, num_slices, self._kept, transition)
 
@@ -61,7 +65,10 @@ class RMSWSlicer(UniformSlicer):
     def __init__(self, steps: int = 5, kappa: float = 50.0, burn_in: int = 0, thinning: int = 1) -> None:
         super().__init__()
         check_kappa(kappa)
-        self.steps, self.kappa, self.burn_in, self.thinning = steps, kappa, burn_in, thinning
+        self.steps = steps
+        self.kappa = kappa
+        self.burn_in = burn_in
+        self.thinning = thinning
         self._kept = _kept_states(steps, burn_in, thinning)
 
     def directions(self, clouds: Clouds, num_slices: int) -> Tensor:
@@ -86,7 +93,8 @@ class IMSWSlicer(AscentSlicer):
         thinning: int = 1,
     ) -> None:
         super().__init__(steps, step_size, convention)
-        self.burn_in, self.thinning = burn_in, thinning
+        self.burn_in = burn_in
+        self.thinning = thinning
         self._kept = _kept_states(steps, burn_in, thinning)
 
     def directions(self, clouds: Clouds, num_slices: int) -> Tensor:

@@ -47,7 +47,8 @@ def sample_von_mises_fisher(locations: Tensor, kappa: float, generator: torch.Ge
     if dim == 1:
         return locations
     draws = Draws(generator, locations.dtype, locations.device)
-    rng, freedom = draws.numpy(), dim - 1
+    rng = draws.numpy()
+    freedom = dim - 1
     b = freedom / (2 * kappa + math.hypot(2 * kappa, freedom))
     mode = (1 - b) / (1 + b)
     cosines = np.empty(0)

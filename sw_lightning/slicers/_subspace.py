@@ -14,7 +14,8 @@ def span_basis(x: Tensor, y: Tensor) -> Tensor:
 
     Only what rounding error could explain is left out, since a flow would leave a truncated part unmatched for ever.
     """
-    x, y = as_points("x", x), as_points("y", y)
+    x = as_points("x", x)
+    y = as_points("y", y)
     check_clouds(x, y)
     return _span(torch.cat([x, y]).detach())
 

@@ -56,6 +56,7 @@ def _even_set(count: int, dim: int) -> Tensor:
     if dim == 2:
         angle = math.pi * index / count
         return torch.stack([angle.cos(), angle.sin()], dim=1)
-    height, golden_turns = (index + 0.5) / count, index * math.pi * (3 - math.sqrt(5))
+    height = (index + 0.5) / count
+    golden_turns = index * math.pi * (3 - math.sqrt(5))
     radius = (1 - height**2).sqrt()
     return torch.stack([radius * golden_turns.cos(), radius * golden_turns.sin(), height], dim=1)

@@ -42,7 +42,9 @@ class EBSWSlicer(Slicer):
         if eps != 0:
             check_positive("eps", eps)
         self.energy = choose("energy", energy, ("exp", *_ENERGY_POWERS))
-        self.temperature, self.eps, self.detach_weights = temperature, eps, detach_weights
+        self.temperature = temperature
+        self.eps = eps
+        self.detach_weights = detach_weights
         self.convention = choose("convention", convention, CONVENTIONS)
 
     def slice_weights(self, costs: Tensor, directions: Tensor, clouds: Clouds) -> Tensor | None:
@@ -76,7 +78,9 @@ class PhiWeightedSlicer(Slicer):
         normalise: bool = False,
     ) -> None:
         super().__init__()
-        self.phi, self.rho, self.normalise = phi, rho, normalise
+        self.phi = phi
+        self.rho = rho
+        self.normalise = normalise
 
     def slice_weights(self, costs: Tensor, directions: Tensor, clouds: Clouds) -> Tensor | None:
         weights = self.rho(self.phi(directions, costs, clouds))
@@ -96,7 +100,9 @@ class RPSWSlicer(Slicer):
 
     def __init__(self, kappa: float = 50.0, kappa_end: float | None = None, kappa_steps: int | None = None) -> None:
         super().__init__()
-        self.kappa, self.kappa_end, self.kappa_steps = kappa, kappa_end, kappa_steps
+        self.kappa = kappa
+        self.kappa_end = kappa_end
+        self.kappa_steps = kappa_steps
         self._schedule = KappaSchedule(kappa, kappa_end, kappa_steps)
 
     def directions(self, clouds: Clouds, num_slices: int) -> Tensor:
@@ -127,8 +133,11 @@ class EBRPSWSlicer(RPSWSlicer):
         convention: str = "relative",
     ) -> None:
         super().__init__(kappa, kappa_end, kappa_steps)
-        self.energy, self.temperature, self.eps = energy, temperature, eps
-        self.detach_weights, self.convention = detach_weights, convention
+        self.energy = energy
+        self.temperature = temperature
+        self.eps = eps
+        self.detach_weights = detach_weights
+        self.convention = convention
         self._weighting = EBSWSlicer(energy, temperature, eps, detach_weights, convention)
 
     def slice_weights(self, costs: Tensor, directions: Tensor, clouds: Clouds) -> Tensor | None:

@@ -8,7 +8,9 @@ from torch import Tensor
 
 from sw_lightning._common.random import derived_generator, sample_rows
 
-_MOST_SHARE, _LEAST_ROWS, _GAP = 0.01, 20, 3.0
+_MOST_SHARE = 0.01
+_LEAST_ROWS = 20
+_GAP = 3.0
 
 
 def far_values(rows: Tensor) -> Tensor:
@@ -25,7 +27,9 @@ def far_values(rows: Tensor) -> Tensor:
     return (distances > limits) & ((distances > 0).sum(0) > len(rows) / 10)
 
 
-_LEAST_VALIDATION_ROWS, _USEFUL_VALIDATION_ROWS, _MOST_LEFT_OUT = 2, 50, 0.1
+_LEAST_VALIDATION_ROWS = 2
+_USEFUL_VALIDATION_ROWS = 50
+_MOST_LEFT_OUT = 0.1
 
 
 class Batch(NamedTuple):
@@ -91,7 +95,9 @@ class Batch(NamedTuple):
 
     def typical_target(self) -> Tensor:
         """Target rows that are kept with a chance in proportion to their weight, so that none occurs twice."""
-        return self.target if self.target_weights is None else self.target[thinning(self.target_weights)]
+        if self.target_weights is None:
+            return self.target
+        return self.target[thinning(self.target_weights)]
 
     def shares(self) -> tuple[Tensor, Tensor]:
         """Each cloud's weights, summing to 1."""

@@ -48,8 +48,10 @@ def knots(starts: Tensor, ends: Tensor, end_span: int = 0) -> Tensor:
 def interpolated(values: Tensor, starts: Tensor, ends: Tensor) -> Tensor:
     """The functions with those knots, each (lines, K), at ``values`` (lines, n). Swap the knots for the inverse."""
     piece = _pieces(values, starts)
-    left, low = starts.gather(1, piece), ends.gather(1, piece)
-    width, rise = starts.gather(1, piece + 1) - left, ends.gather(1, piece + 1) - low
+    left = starts.gather(1, piece)
+    low = ends.gather(1, piece)
+    width = starts.gather(1, piece + 1) - left
+    rise = ends.gather(1, piece + 1) - low
     return low + rise * ((values - left) / torch.where(width > 0, width, 1.0))
 
 
@@ -76,9 +78,13 @@ class ColumnFunctions(nn.Module):
         return interpolated(rows.T, self.knots[1], self.knots[0]).T
 
 
-_MOST_KNOTS, _ROWS_PER_KNOT, _END_SPAN, _FAR = 96, 8, 3, 5.0
+_MOST_KNOTS = 96
+_ROWS_PER_KNOT = 8
+_END_SPAN = 3
+_FAR = 5.0
 # A Kolmogorov-Smirnov statistic that chance passes in one column of a thousand.
-_SURE_GAP, _TIED_SHARE = 1.95, 0.05
+_SURE_GAP = 1.95
+_TIED_SHARE = 0.05
 
 
 def _levels(rows: int) -> tuple[Tensor, Tensor]:
@@ -95,14 +101,13 @@ def _matched_quantiles(source: Tensor, target: Tensor, rows: int) -> Tensor:
     Close quantiles of few rows would leave ripples in the outputs' density, which a classifier finds.
     """
     levels = _levels(rows)[1]
-    found, places = torch.stack([quantiles(source, levels), quantiles(target, levels)]), torch.arange(len(levels))
+    found = torch.stack([quantiles(source, levels), quantiles(target, levels)])
+    places = torch.arange(len(levels))
     tied = (found.diff() == 0).any(0)
     measured = pad(tied, (1, 0)) | pad(tied, (0, 1))
     measured[:, torch.linspace(0, len(levels) - 1, round(1.2 * rows ** (1 / 3)) + 1).round().long()] = True
-    before, after = (
-        places.where(measured, 0).cummax(1).values,
-        places.where(measured, len(levels)).flip(1).cummin(1).values.flip(1),
-    )
+    before = places.where(measured, 0).cummax(1).values
+    after = places.where(measured, len(levels)).flip(1).cummin(1).values.flip(1)
     low, high = (found.gather(2, one.expand_as(found)) for one in (before, after))
     return low.lerp(high, ((places - before) / (after - before).clamp_min(1)).to(found))
 
@@ -142,14 +147,18 @@ class ColumnStage(Stage):
 
     def refit(self, rows: Batch) -> None:
         source, target = (cloud.T.contiguous() for cloud in rows.unweighted()[:2])
-        n, m = len(rows.source), len(rows.target)
-        (starts, ends), grid = _matched_quantiles(source, target, min(n, m)), even_levels(200)
+        n = len(rows.source)
+        m = len(rows.target)
+        (starts, ends) = _matched_quantiles(source, target, min(n, m))
+        grid = even_levels(200)
         self.functions.knots = knots(starts, ends, _END_SPAN)
-        ours, theirs = quantiles(source, grid), quantiles(target, grid)
+        ours = quantiles(source, grid)
+        theirs = quantiles(target, grid)
         below = [torch.searchsorted(one, theirs, right=True) / len(grid) for one in (ours, theirs)]
         differs = (below[0] - below[1]).abs().amax(1) > _SURE_GAP * (1 / n + 1 / m) ** 0.5
         ties, is_whole = discrete_columns(rows.target)
-        self.least, self.kinds = _least(rows.target), torch.stack([differs | ties, is_whole]).float()
+        self.least = _least(rows.target)
+        self.kinds = torch.stack([differs | ties, is_whole]).float()
 
     def forward(self, rows: Tensor) -> Tensor:
         rows = torch.where(self.kinds[0] > 0, torch.maximum(self.functions(rows), self.least), rows)
@@ -185,8 +194,10 @@ class NormalScoresStage(Stage):
 
     def __init__(self, make: Callable[[], Stage] = GaussianStage, of_source: bool = True) -> None:
         super().__init__()
-        self.inner, self.name = make(), f"{make().name} of ranks"
-        self.into, self.out = ColumnFunctions() if of_source else None, ColumnFunctions()
+        self.inner = make()
+        self.name = f"{make().name} of ranks"
+        self.into = ColumnFunctions() if of_source else None
+        self.out = ColumnFunctions()
         self.register_buffer("least", torch.empty(0))
 
     def arguments(self) -> dict[str, Any]:
@@ -202,15 +213,14 @@ class NormalScoresStage(Stage):
     def _fit_columns(self, rows: Batch) -> Callable[[Batch], Batch]:
         source, target = rows.unweighted()[:2]
         scores, levels = _levels(count := min(len(rows.source), len(rows.target)))
-        ends, scores = quantiles(target.T, levels), scores.expand(target.shape[1], -1)
+        ends = quantiles(target.T, levels)
+        scores = scores.expand(target.shape[1], -1)
         if self.into is not None:
             starts, ends = _matched_quantiles(source.T, target.T, count)
             self.into.knots = knots(starts, scores, _END_SPAN)
-        self.out.knots, self.least, back = (
-            knots(scores, ends, _END_SPAN),
-            _least(target),
-            knots(ends, scores, _END_SPAN),
-        )
+        self.out.knots = knots(scores, ends, _END_SPAN)
+        self.least = _least(target)
+        back = knots(ends, scores, _END_SPAN)
         return lambda given: given._replace(
             source=given.source if self.into is None else self.into(given.source).clamp(-_FAR, _FAR),
             target=interpolated(given.target.T, back[0], back[1]).T.clamp(-_FAR, _FAR),

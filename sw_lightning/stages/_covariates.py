@@ -14,8 +14,12 @@ from sw_lightning.stages._shares import SharesStage
 from sw_lightning.stages._stage import Stage
 from sw_lightning.stages._subspace import Subspace
 
-_KNOTS, _BALANCINGS, _LEAST_LOG_WEIGHT, _FLOOR = 6, 40, -14.0, 0.05
-_LEAST_CLASS_ROWS, _MOST_CLASS_MAPS = 60, 32
+_KNOTS = 6
+_BALANCINGS = 40
+_LEAST_LOG_WEIGHT = -14.0
+_FLOOR = 0.05
+_LEAST_CLASS_ROWS = 60
+_MOST_CLASS_MAPS = 32
 
 
 class _Columns(Stage):
@@ -29,15 +33,18 @@ class _Columns(Stage):
 
     def __init__(self, levels: Sequence[int]) -> None:
         super().__init__()
-        self.levels, self.subspace = list(levels), Subspace()
+        self.levels = list(levels)
+        self.subspace = Subspace()
         self.register_buffer("weights", torch.empty(0))
         self.register_buffer("offsets", torch.empty(0))
 
     def learn(self, rows: Tensor, context: Tensor) -> None:
         self.subspace.fit(rows)
-        scores, parts = self.subspace(rows).double(), []
+        scores = self.subspace(rows).double()
+        parts = []
         for values, levels in zip(context.double().T, self.levels, strict=True):
-            x, values = scores[~values.isnan()], values[~values.isnan()]
+            x = scores[~values.isnan()]
+            values = values[~values.isnan()]
             ridge = (1 + scores.shape[1] / 10) * torch.eye(scores.shape[1])
             if levels:
                 members = one_hot(values.long(), levels).double()
@@ -51,7 +58,8 @@ class _Columns(Stage):
                     )
                 )
             else:
-                centre, mean = x.mean(0).nan_to_num(), values.mean().nan_to_num()
+                centre = x.mean(0).nan_to_num()
+                mean = values.mean().nan_to_num()
                 weights = torch.linalg.solve(
                     (x - centre).T @ (x - centre) + ridge, (x - centre).T @ (values - mean)[:, None]
                 )
@@ -103,8 +111,11 @@ class CovariateStage(Stage):
 
     def __init__(self, levels: Sequence[int] = (), free: bool = False) -> None:
         super().__init__()
-        self.levels, self.sides = list(levels), torch.nn.ModuleList(_Columns(levels) for _ in range(2))
-        self.shares, self.map, self.subspace = SharesStage() if free else None, GaussianStage(), Subspace()
+        self.levels = list(levels)
+        self.sides = torch.nn.ModuleList(_Columns(levels) for _ in range(2))
+        self.shares = SharesStage() if free else None
+        self.map = GaussianStage()
+        self.subspace = Subspace()
         for name in ("knots", "balance", "middle", "slopes", "overlap", "mapped", "class_maps", "class_shifts"):
             self.register_buffer(name, torch.empty(0))
 
@@ -152,7 +163,8 @@ class CovariateStage(Stage):
         features = self._features(rows)
         pooled = torch.stack([torch.cat([x[:, 0], y[:, 0]]) for x, y in zip(*features, strict=True)])
         self.knots = quantiles(pooled, torch.linspace(0, 1, _KNOTS))
-        cells, logs = [self._cells(side) for side in features], [own.log() for own in rows.shares()]
+        cells = [self._cells(side) for side in features]
+        logs = [own.log() for own in rows.shares()]
         tilts = [torch.zeros(2, part.shape[1]) for part in cells[0]]
         for turn in range(_BALANCINGS):
             for tilt, pair, levels in zip(tilts, zip(*cells, strict=True), self.levels, strict=True):
@@ -170,7 +182,8 @@ class CovariateStage(Stage):
         """With a ``floor``, rows whose numbers have no counterpart still count a little."""
         factors = []
         for features, tilts in zip(self._features(rows), self.balance, strict=False):
-            cells, factor = self._cells(features), torch.ones((), device=tilts.device)
+            cells = self._cells(features)
+            factor = torch.ones((), device=tilts.device)
             for part, tilt, levels in zip(
                 cells, tilts.split([part.shape[1] for part in cells]), self.levels, strict=True
             ):
@@ -195,10 +208,8 @@ class CovariateStage(Stage):
         gaps = slopes - (self.map(centre + own_slopes.float()) - self.map(centre[None]))
         spreads = (rest.shares()[1] @ (target - self.map.centres[1]).square()).sqrt().double()
         sizes = (gaps / spreads).nan_to_num(0, 0, 0).square().sum(1) / (spreads > 0).sum()
-        self.middle, self.slopes = (
-            own_middle.float(),
-            (gaps * (1 - 1.5 * (own_noise + noise) / sizes).nan_to_num().clamp_min(0)[:, None]).float(),
-        )
+        self.middle = own_middle.float()
+        self.slopes = (gaps * (1 - 1.5 * (own_noise + noise) / sizes).nan_to_num().clamp_min(0)[:, None]).float()
         self.mapped = torch.empty(0)
         self._fit_classes(rows._replace(source=self.given(rows.source, rows.source_context)), features)
 
@@ -211,7 +222,10 @@ class CovariateStage(Stage):
         self.subspace.fit(rows.target)
         scores = rows._replace(source=self.subspace(rows.source), target=self.subspace(rows.target))
         sizes = features[0].sum(0).minimum(features[1].sum(0))[first : first + self.levels[column]]
-        mapped, maps, shifts, eye = [], [], [], torch.eye(scores.source.shape[1])
+        mapped = []
+        maps = []
+        shifts = []
+        eye = torch.eye(scores.source.shape[1])
         for place in (first + sizes.argsort(descending=True)[:_MOST_CLASS_MAPS]).tolist():
             own = scores.reweighted(*((side[:, place] > 0.5).float() for side in features)).without_weightless()
             if min(len(own.source), len(own.target)) >= max(_LEAST_CLASS_ROWS, 3 * len(eye)):
@@ -220,11 +234,9 @@ class CovariateStage(Stage):
                 shifts.append(stage(0 * eye[:1])[0])
                 maps.append(stage(eye) - shifts[-1] - eye)
         if mapped:
-            self.mapped, self.class_maps, self.class_shifts = (
-                torch.tensor(mapped),
-                torch.stack(maps),
-                torch.stack(shifts),
-            )
+            self.mapped = torch.tensor(mapped)
+            self.class_maps = torch.stack(maps)
+            self.class_shifts = torch.stack(shifts)
 
     def forward(self, rows: Tensor) -> Tensor:
         return self.given(rows, None)
@@ -252,8 +264,10 @@ def _hats(values: Tensor, knots: Tensor) -> Tensor:
 
 def _regression(features: Tensor, rows: Tensor, shares: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The features' mean, the rows' slopes on them, and each slope's variance for a residual variance of 1."""
-    shares, rows = shares.double(), rows.double()
-    middle, inverse_size = shares @ features, shares.square().sum()
+    shares = shares.double()
+    rows = rows.double()
+    middle = shares @ features
+    inverse_size = shares.square().sum()
     centred = features - middle
     moments = centred.T @ (shares[:, None] * centred)
     # One row's worth of ridge settles the classes' shares, which add up to 1, and classes that do not occur.

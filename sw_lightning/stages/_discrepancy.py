@@ -12,8 +12,13 @@ from sw_lightning.stages._batch import Batch
 from sw_lightning.stages._columns import discrete_columns, even_levels, quantiles
 from sw_lightning.stages._subspace import Subspace
 
-_REFERENCE_ROWS, _MOST_ROWS, _MOST_COLUMNS, _ANCHORS = 3000, 2000, 128, 256
-_RANKS, _WAVES, _LEAST_ROWS = 200, 4, 10
+_REFERENCE_ROWS = 3000
+_MOST_ROWS = 2000
+_MOST_COLUMNS = 128
+_ANCHORS = 256
+_RANKS = 200
+_WAVES = 4
+_LEAST_ROWS = 10
 
 
 class Discrepancy:
@@ -33,15 +38,18 @@ class Discrepancy:
     def __init__(self, target: Tensor, ties: bool = True) -> None:
         generator = derived_generator("discrepancy")
         target = target[torch.randperm(len(target), generator=generator)[: _REFERENCE_ROWS + _ANCHORS]].cpu().float()
-        self._subspace, self._units = Subspace(), column_units(target).float()
+        self._subspace = Subspace()
+        self._units = column_units(target).float()
         self._subspace.fit(target)
         self._columns = sample_rows(torch.arange(target.shape[1]), _MOST_COLUMNS, generator)
         if not ties:
             self._columns = self._columns[~torch.stack(discrete_columns(target[:, self._columns])).any(0)]
         self._whole = self._columns[(target[:, self._columns] % 1 == 0).all(0)]
         count = max(1, min(_ANCHORS, len(target) // 8))
-        scores, reference = self._subspace(target), target[count:]
-        self._anchors, self._spreads = scores[:count], scores.std(0, correction=0).clamp_min(1e-12)
+        scores = self._subspace(target)
+        reference = target[count:]
+        self._anchors = scores[:count]
+        self._spreads = scores.std(0, correction=0).clamp_min(1e-12)
         self._blur = torch.cdist(scores[count:], self._anchors).amin(1).square().median().clamp_min(1e-12) / 4
         self._grids = [quantiles(lines.T, even_levels(_RANKS)) for lines in self._lines(reference)[0]]
         self._noise = []
@@ -56,7 +64,8 @@ class Discrepancy:
             return math.inf
         if min(len(rows.source), len(rows.target)) < _LEAST_ROWS:
             return 1.0
-        means, inverse_size = [], 0.0
+        means = []
+        inverse_size = 0.0
         for cloud, weights in ((rows.source, rows.source_weights), (rows.target, rows.target_weights)):
             shares = torch.full((len(cloud),), 1 / len(cloud)) if weights is None else weights / weights.sum()
             means.append([shares @ family for family in self._features(cloud)])
@@ -81,8 +90,10 @@ class Discrepancy:
 
     def _features(self, rows: Tensor) -> list[Tensor]:
         families, nearness = self._lines(rows)
-        waves, angles = torch.arange(1, _WAVES + 1), torch.linspace(0, math.pi, 2 * _RANKS + 1)
-        table, found = torch.cos(angles[:, None] * waves) / waves.sqrt(), []
+        waves = torch.arange(1, _WAVES + 1)
+        angles = torch.linspace(0, math.pi, 2 * _RANKS + 1)
+        table = torch.cos(angles[:, None] * waves) / waves.sqrt()
+        found = []
         for lines, grid in zip(families, self._grids, strict=True):
             # Their sum is twice the rank, with ties at their middle.
             below, up_to = (torch.searchsorted(grid, lines.T.contiguous(), right=side) for side in (False, True))

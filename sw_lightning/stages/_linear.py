@@ -64,6 +64,7 @@ class GaussianStage(Stage):
         return torch.addcmul(self.centres[1], self.matrix((rows - self.centres[0]) / self.units[0]), self.units[1])
 
     def inverse(self, rows: Tensor) -> Tensor:
-        matrix, back = self.matrix, SymmetricMap(rows.shape[1]).to(rows)
+        matrix = self.matrix
+        back = SymmetricMap(rows.shape[1]).to(rows)
         back.assign(Symmetric(matrix.core.double(), matrix.rest, matrix.axes).power(-1))
         return torch.addcmul(self.centres[0], back((rows - self.centres[1]) / self.units[0]), self.units[0])

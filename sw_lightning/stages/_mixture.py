@@ -13,10 +13,13 @@ from sw_lightning.stages._batch import Batch
 from sw_lightning.stages._stage import Stage
 from sw_lightning.stages._subspace import Subspace, k_means, principal_axes
 
-_PARTS, _LEAST_ROWS, _MOST_ROWS = (1, 2, 4, 8, 16, 32, 48), 40, 20_000
+_PARTS = (1, 2, 4, 8, 16, 32, 48)
+_LEAST_ROWS = 40
+_MOST_ROWS = 20_000
 _ROUNDS = 15
 # Each covariance is drawn towards the parts' common one, as if by this many rows for each dimension.
-_PRIOR_ROWS, _LEAST_VARIANCE = 0.25, 1e-4
+_PRIOR_ROWS = 0.25
+_LEAST_VARIANCE = 1e-4
 
 
 class _Mixture(NamedTuple):
@@ -35,7 +38,8 @@ class _Mixture(NamedTuple):
 
 def _estimated(rows: Tensor, members: Tensor) -> _Mixture:
     members = members[:, members.sum(0) > 1]
-    sizes, eye = members.sum(0), torch.eye(rows.shape[1])
+    sizes = members.sum(0)
+    eye = torch.eye(rows.shape[1])
     means = members.T @ rows / sizes[:, None]
     near = [
         (rows[own > 1e-4] - mean) * own[own > 1e-4, None].sqrt() for mean, own in zip(means, members.T, strict=True)
@@ -78,14 +82,16 @@ class MixtureStage(Stage):
     def fit(self, training: Batch, validation: Batch | None) -> None:
         target = training.sample(_MOST_ROWS).unweighted().target
         self.subspace.fit(target)
-        rows, best = self.subspace(target), -math.inf
+        rows = self.subspace(target)
+        best = -math.inf
         checked = rows if validation is None else self.subspace(validation.unweighted().target)
         for count in (count for count in _PARTS if count == 1 or (validation and count * _LEAST_ROWS <= len(rows))):
             mixture = _improved(rows, one_hot(torch.cdist(rows, k_means(rows, count)).argmin(1)).float())
             likelihoods = mixture.log_densities(checked).logsumexp(1)
             # One far row must not choose the mixture.
             if (score := likelihoods.clamp_min(likelihoods.quantile(0.02)).mean().item()) > best or count == 1:
-                best, (self.shares, self.means, self.roots) = score, mixture
+                best = score
+                (self.shares, self.means, self.roots) = mixture
             elif count >= 4 * len(self.shares):
                 break
         self._prepare_sampling(target, training.source.shape[1])
@@ -99,7 +105,8 @@ class MixtureStage(Stage):
         return _Mixture(self.shares, self.means, self.roots).log_densities(scores).softmax(1)
 
     def _prepare_sampling(self, target: Tensor, noise_dim: int) -> None:
-        scores, width = self.subspace(target), max(1, noise_dim - 1)
+        scores = self.subspace(target)
+        width = max(1, noise_dim - 1)
         axes, spreads, _ = torch.linalg.svd(self.roots)
         self.factors = (axes * spreads[:, None])[..., :width].permute(2, 0, 1).flatten(1).contiguous()
         self.bounds = torch.special.ndtri(self.shares.double().cumsum(0)[:-1].clamp_max(1 - 1e-9)).float()
@@ -108,13 +115,15 @@ class MixtureStage(Stage):
         rest *= (target != target[0]).any(0)
         variances, axes = principal_axes(rest, max(0, min(width, target.shape[1]) - scores.shape[1]) or 1)
         self.rest = ((axes * variances.sqrt()).T * units)[: max(0, width - scores.shape[1])].float().contiguous()
-        members, sizes = self._members(scores), rest.square().sum(1).float()
+        members = self._members(scores)
+        sizes = rest.square().sum(1).float()
         self.rest_scales = (members.T @ sizes / members.sum(0).clamp_min(1e-6) / sizes.mean().clamp_min(1e-30)).sqrt()
 
     def forward(self, rows: Tensor) -> Tensor:
         part = (rows[:, :1] > self.bounds).sum(1)
         noise = rows[:, 1:] if rows.shape[1] > 1 else rows
-        used, (parts, count) = len(self.factors), self.means.shape
+        used = len(self.factors)
+        (parts, count) = self.means.shape
         each = (noise[:, :used] @ self.factors).view(-1, parts, count) + self.means
         scores = each.gather(1, part[:, None, None].expand(-1, 1, count))[:, 0]
         made = self.subspace.moved(self.subspace.centre, scores)

@@ -12,13 +12,23 @@ from sw_lightning.stages._linear import LEAST_STRETCHED_ROWS, GaussianStage
 from sw_lightning.stages._stage import Stage
 from sw_lightning.stages._subspace import Subspace, k_means, touching_groups
 
-_COMPONENTS, _MOST_ROWS, _ALIGNED_ROWS, _MOST_CLUSTERS, _CLUSTER_ROWS = 30, 1500, 300, 24, 40
-_SHIFTS, _MAPS, _GUESSES, _GUESSES_TRIED = 12, 10, 6, 4
+_COMPONENTS = 30
+_MOST_ROWS = 1500
+_ALIGNED_ROWS = 300
+_MOST_CLUSTERS = 24
+_CLUSTER_ROWS = 40
+_SHIFTS = 12
+_MAPS = 10
+_GUESSES = 6
+_GUESSES_TRIED = 4
 # The alignment has settled when a round moves rows by less than this share of their spread.
 _SETTLED = 0.01
 # Inside a group, a cluster's shares are taken to differ only past this ratio, and this many standard errors.
-_SURE_RATIO, _SURE_ERRORS = 1.6, 3.0
-_COVERED_RATIO, _AS_GOOD, _WHOLE_OVERLAP = 0.03, 0.08, 0.92
+_SURE_RATIO = 1.6
+_SURE_ERRORS = 3.0
+_COVERED_RATIO = 0.03
+_AS_GOOD = 0.08
+_WHOLE_OVERLAP = 0.92
 
 
 class _Fit(NamedTuple):
@@ -47,7 +57,8 @@ class SharesStage(Stage):
 
     def __init__(self) -> None:
         super().__init__()
-        self.subspace, self.alignment = Subspace(), GaussianStage()
+        self.subspace = Subspace()
+        self.alignment = GaussianStage()
         for name in ("centres", "groups", "ratios", "forced"):
             self.register_buffer(name, torch.empty(0))
 
@@ -62,7 +73,8 @@ class SharesStage(Stage):
                 source=rows.source
             )
             self.alignment.refit(weighted, stretch=weighted.effective_rows() >= LEAST_STRETCHED_ROWS)
-            earlier, moved = moved, self.alignment(rows.source)
+            earlier = moved
+            moved = self.alignment(rows.source)
             if (moved - earlier).norm() < _SETTLED * (moved - moved.mean(0)).norm():
                 break
         fit = _clustered(rows._replace(source=moved))
@@ -74,14 +86,17 @@ class SharesStage(Stage):
             stretched.overlap > max(_WHOLE_OVERLAP, fit.overlap)
             and _clustered(rows._replace(target=whole.inverse(rows.target))).overlap > _WHOLE_OVERLAP
         ):
-            self.alignment, fit = whole, stretched
-        self.centres, self.groups = fit.centres, fit.groups.float()
+            self.alignment = whole
+            fit = stretched
+        self.centres = fit.centres
+        self.groups = fit.groups.float()
         self.refit(training)
 
     def refit(self, rows: Batch) -> None:
         fit = _Fit(self.centres, self.groups.long(), _shares(self._aligned(rows), self.centres))
         by_group = fit.shares @ one_hot(fit.groups).float()
-        self.ratios, self.forced = _ratios(fit, rows), (by_group[0] - by_group[1]).abs().sum() / 2
+        self.ratios = _ratios(fit, rows)
+        self.forced = (by_group[0] - by_group[1]).abs().sum() / 2
 
     def _aligned(self, rows: Batch) -> Batch:
         return rows._replace(source=self.alignment(self.subspace(rows.source)), target=self.subspace(rows.target))
@@ -122,7 +137,8 @@ def _clustered(rows: Batch) -> _Fit:
 
 def _ratios(fit: _Fit, rows: Batch) -> Tensor:
     """The source's and the target's weight in each cluster."""
-    shares, same = fit.shares + 1e-7, (fit.groups[:, None] == fit.groups).float()
+    shares = fit.shares + 1e-7
+    same = (fit.groups[:, None] == fit.groups).float()
     of_cluster, of_group = ((one[1] / one[0]).log() for one in (shares, shares @ same))
     errors = (sum(own.square().sum() for own in rows.shares()) / shares.mean(0)).sqrt()
     # Shares that differ mildly inside a group are more likely a distortion, which later stages should undo.

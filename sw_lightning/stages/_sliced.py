@@ -16,9 +16,19 @@ from sw_lightning.stages._stage import Stage
 from sw_lightning.stages._subspace import Subspace
 from sw_lightning.transport import Matching, slice_costs
 
-_DIRECTIONS, _ASCENTS, _TURN, _ASCENT_ROWS = 16, 8, 0.3, 2048
-_LEAST_KNOTS, _MOST_KNOTS, _MOST_ROWS, _SHARE_OF_WAY = 3, 48, 20_000, 0.25
-_FIRST_CHECK, _GROWTH, _PATIENCE, _TOLERANCE, _LEAST_GAIN = 8, 1.5, 3, 0.15, 0.02
+_DIRECTIONS = 16
+_ASCENTS = 8
+_TURN = 0.3
+_ASCENT_ROWS = 2048
+_LEAST_KNOTS = 3
+_MOST_KNOTS = 48
+_MOST_ROWS = 20_000
+_SHARE_OF_WAY = 0.25
+_FIRST_CHECK = 8
+_GROWTH = 1.5
+_PATIENCE = 3
+_TOLERANCE = 0.15
+_LEAST_GAIN = 0.02
 _NO_DIFFERENCE = 1.1
 # Ascent sees rows no further than this from the centre, in units of the coordinates' spread.
 _REACH = 30.0
@@ -42,7 +52,8 @@ class SlicedStage(Stage):
     def __init__(self, most_steps: int = 120) -> None:
         super().__init__()
         check_count("most_steps", most_steps)
-        self._most_steps, self.subspace = most_steps, Subspace()
+        self._most_steps = most_steps
+        self.subspace = Subspace()
         self.register_buffer("directions", torch.empty(0))
         self.register_buffer("knots", torch.empty(0))
 
@@ -50,8 +61,11 @@ class SlicedStage(Stage):
         steps = self._steps(training)
         if validation is None:
             return self._keep(list(islice(steps, self._most_steps)))
-        measure, first = discrepancy_after_spread(training), self.subspace(validation.source)
-        scores, taken, lines = {0: measure(validation)}, list[Any](), first.T
+        measure = discrepancy_after_spread(training)
+        first = self.subspace(validation.source)
+        scores = {0: measure(validation)}
+        taken = list[Any]()
+        lines = first.T
         if scores[0] < _NO_DIFFERENCE:
             return self._keep([])
         count = _FIRST_CHECK
@@ -62,7 +76,8 @@ class SlicedStage(Stage):
             scores[len(taken)] = measure(
                 validation._replace(source=self.subspace.moved(validation.source, lines.T - first))
             )
-            count, best = round(count * _GROWTH), min(scores.values())
+            count = round(count * _GROWTH)
+            best = min(scores.values())
             if min(list(scores.values())[-_PATIENCE:]) > (1 + _TOLERANCE) * best:
                 break
         # Later steps win a near tie, since they mend finer things than the validation rows can show.

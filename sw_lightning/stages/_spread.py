@@ -13,7 +13,10 @@ from sw_lightning.stages._discrepancy import Discrepancy
 from sw_lightning.stages._stage import Stage
 from sw_lightning.stages._subspace import Subspace
 
-_ROUNDS, _LEAST_ROWS, _LEAST_PARTS, _MOST_BEND = 4, 50, 8, 0.3
+_ROUNDS = 4
+_LEAST_ROWS = 50
+_LEAST_PARTS = 8
+_MOST_BEND = 0.3
 # Corrections are drawn to 0, and are 0 within this many standard errors.
 _DOUBT = 1.0
 
@@ -35,7 +38,8 @@ class SpreadStage(Stage):
 
     def __init__(self, then: Callable[[], Stage] | None = None) -> None:
         super().__init__()
-        self.subspace, self.then = Subspace(), None if then is None else then()
+        self.subspace = Subspace()
+        self.then = None if then is None else then()
         self.name = self.name if self.then is None else self.then.name
         for name in ("scales", "units", "laws"):
             self.register_buffer(name, torch.empty(0))
@@ -46,10 +50,8 @@ class SpreadStage(Stage):
     def fit(self, training: Batch, validation: Batch | None) -> bool:
         target = training.unweighted().target
         self.subspace.fit(target)
-        self.scales, self.units = (
-            self.subspace(target).std(0, correction=0).clamp_min(1e-12),
-            column_units(target).float(),
-        )
+        self.scales = self.subspace(target).std(0, correction=0).clamp_min(1e-12)
+        self.units = column_units(target).float()
         if self.then is not None and self.then.fit(training, validation) is False:
             return False
         self.calibrate(validation)
@@ -113,7 +115,8 @@ def discrepancy_after_spread(training: Batch) -> Callable[[Batch], float]:
     An earlier stage is judged by this, so that it is not blamed for a fault that is mended later.
     For the same reason it overlooks columns with ties, which a ``ColumnStage`` restores.
     """
-    discrepancy, spread = Discrepancy(training.typical_target(), ties=False), SpreadStage()
+    discrepancy = Discrepancy(training.typical_target(), ties=False)
+    spread = SpreadStage()
     spread.fit(training, None)
 
     def measure(rows: Batch) -> float:

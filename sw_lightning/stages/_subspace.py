@@ -9,16 +9,20 @@ from sw_lightning._common.numerics import host_double, orthonormalise
 from sw_lightning._common.random import derived_generator
 
 _MOST_COMPONENTS = 64
-_LEAST_COMPONENTS, _ROWS_PER_COMPONENT = 8, 25
-_LEFT_OUT_VARIANCE, _LEAST_VARIANCE = 0.005, 1e-6
-_EXACT_COLUMNS, _POWER_ITERATIONS = 600, 4
+_LEAST_COMPONENTS = 8
+_ROWS_PER_COMPONENT = 25
+_LEFT_OUT_VARIANCE = 0.005
+_LEAST_VARIANCE = 1e-6
+_EXACT_COLUMNS = 600
+_POWER_ITERATIONS = 4
 
 
 def principal_axes(centred: Tensor, most: int) -> tuple[Tensor, Tensor]:
     """The largest variances, falling, and their axes (d, most), of float64 rows. Many columns are sketched first."""
     basis = None
     if centred.shape[1] > max(_EXACT_COLUMNS, 2 * most):
-        sketch, rows = torch.randn(2 * most, centred.shape[1], generator=derived_generator("axes")), centred.float()
+        sketch = torch.randn(2 * most, centred.shape[1], generator=derived_generator("axes"))
+        rows = centred.float()
         for _ in range(_POWER_ITERATIONS):
             sketch = orthonormalise(sketch @ rows.T @ rows / len(rows) + 1e-6 * sketch)
         basis = orthonormalise(sketch.double()).T
@@ -45,21 +49,22 @@ class Subspace(nn.Module):
 
     def fit(self, target: Tensor, most: int = _MOST_COMPONENTS, whitened: bool = True) -> None:
         rows = host_double(bounded(target))
-        units, varies, centre = column_units(rows), (rows != rows[0]).any(0), rows.mean(0)
+        units = column_units(rows)
+        varies = (rows != rows[0]).any(0)
+        centre = rows.mean(0)
         centred = (rows - centre) / units * varies
         size = centred.square().mean().sqrt().item() or 1.0
         variances, axes = principal_axes(centred / size, most)
         needed = 1 + int((variances.cumsum(0) < (1 - _LEFT_OUT_VARIANCE) * rows.shape[1]).sum())
         count = max(_LEAST_COMPONENTS, min(needed, len(rows) // _ROWS_PER_COMPONENT))
         count = max(1, min(count, int((variances > _LEAST_VARIANCE * variances[0]).sum())))
-        variances, axes = variances[:count].clamp_min(1e-12), axes[:, :count] * varies[:, None]
+        variances = variances[:count].clamp_min(1e-12)
+        axes = axes[:, :count] * varies[:, None]
         scales = variances ** (-whitening_power(rows.shape[1]) * whitened)
         scales /= (variances * scales.square()).mean().sqrt() * size
         self.centre = centre.float()
-        self.project, self.lift = (
-            (axes * scales / units[:, None]).contiguous().float(),
-            (axes / scales * units[:, None]).T.contiguous().float(),
-        )
+        self.project = (axes * scales / units[:, None]).contiguous().float()
+        self.lift = (axes / scales * units[:, None]).T.contiguous().float()
 
     def forward(self, rows: Tensor) -> Tensor:
         return (rows - self.centre) @ self.project
@@ -71,12 +76,14 @@ class Subspace(nn.Module):
 
 _ROUNDS = 10
 # Two clusters touch unless the rows midway are this much sparser than those at the thinner centre.
-_BAND, _VALLEY = 0.15, 0.45
+_BAND = 0.15
+_VALLEY = 0.45
 
 
 def k_means(rows: Tensor, count: int) -> Tensor:
     """Centres (count, d), by Lloyd's rounds from the seeding of Arthur and Vassilvitskii (2007)."""
-    centres, distances = [], torch.full((len(rows),), 1e30)
+    centres = []
+    distances = torch.full((len(rows),), 1e30)
     for _ in range(count):
         centres.append(rows[torch.multinomial(distances / distances.max().clamp_min(1e-30) + 1e-12, 1)[0]])
         distances = distances.minimum((rows - centres[-1]).square().sum(1))

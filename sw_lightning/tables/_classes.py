@@ -130,7 +130,9 @@ def coding_of(name: str, kind: str, cells: Sequence[str]) -> dict[str, Any]:
 
 
 def _ordered(cells: Sequence[str], coding: Coding) -> np.ndarray:
-    return seconds_of(cells, coding["format"]) if coding["format"] else np.array(list(map(number_in, cells)))
+    if coding["format"]:
+        return seconds_of(cells, coding["format"])
+    return np.array(list(map(number_in, cells)))
 
 
 def coded(cells: Sequence[str], coding: Coding) -> np.ndarray:
@@ -155,7 +157,8 @@ def decoded(classes: np.ndarray, coding: Coding, dtype: str | None, rng: np.rand
         elif (dtype or "").lower().startswith(("int", "uint", "float")):
             names = pd.to_numeric(names)
         return names.reindex(classes).reset_index(drop=True)
-    cuts, step = np.array(coding["cuts"]), coding["step"]
+    cuts = np.array(coding["cuts"])
+    step = coding["step"]
     low, high = (cuts[np.clip(place, 0, len(cuts) - 1)] for place in ((classes - 1) // 2, classes // 2))
     values = pd.Series(((rng.uniform(low, high) / step).round() * step).round(9).clip(low, high)).mask(
         classes == ABSENT

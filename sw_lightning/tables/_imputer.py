@@ -13,8 +13,14 @@ Imputer = Mapping[str, Tensor]
 
 _SCORES = np.linspace(-2.8, 2.8, 41)
 _LEVELS = torch.special.ndtr(torch.from_numpy(_SCORES)).numpy()
-_MOST_FACTORS, _ROWS_PER_FACTOR, _LEAST_NOISE, _ROUNDS = 16, 10, 0.02, 8
-_FITTED_CELLS, _FITTED_ROWS, _LEAST_VALUES, _ROWS_AT_ONCE = 250_000, (200, 5000), 5, 4096
+_MOST_FACTORS = 16
+_ROWS_PER_FACTOR = 10
+_LEAST_NOISE = 0.02
+_ROUNDS = 8
+_FITTED_CELLS = 250_000
+_FITTED_ROWS = (200, 5000)
+_LEAST_VALUES = 5
+_ROWS_AT_ONCE = 4096
 
 
 def fit_imputer(rows: Tensor, fallback: Imputer | None = None) -> dict[str, Tensor]:
@@ -31,7 +37,8 @@ def fit_imputer(rows: Tensor, fallback: Imputer | None = None) -> dict[str, Tens
     scores = _scores(sample, quantiles := quantiles.nan_to_num())
     centre = scores.nanmean(0).nan_to_num()
     spread = (scores - centre).square().nanmean(0).sqrt().nan_to_num(1).clamp_min(0.1)
-    scores, factors = (scores - centre) / spread, min(_MOST_FACTORS, rows.shape[1] - 1, len(rows) // _ROWS_PER_FACTOR)
+    scores = (scores - centre) / spread
+    factors = min(_MOST_FACTORS, rows.shape[1] - 1, len(rows) // _ROWS_PER_FACTOR)
     loadings = _loadings(scores.nan_to_num(), factors)
     for _ in range(_ROUNDS if scores.isnan().any() else 0):  # stochastic EM
         loadings = _loadings(_completed(scores, loadings, generator), factors)
@@ -44,7 +51,8 @@ def filled(rows: Tensor, imputer: Imputer, generator: torch.Generator | None = N
     quantiles, centre, spread, loadings = (
         imputer[name].cpu().double() for name in ("quantiles", "centre", "spread", "loadings")
     )
-    result, is_whole = rows.clone(), (quantiles % 1 == 0).all(1)
+    result = rows.clone()
+    is_whole = (quantiles % 1 == 0).all(1)
     for index in rows.isnan().any(1).nonzero()[:, 0].split(_ROWS_AT_ONCE):
         part = rows[index].cpu().double()
         scores = _completed((_scores(part, quantiles) - centre) / spread, loadings, generator)
@@ -67,17 +75,22 @@ def _scores(rows: Tensor, quantiles: Tensor) -> Tensor:
 
 def _loadings(scores: Tensor, factors: int) -> Tensor:
     """Probabilistic PCA (Tipping and Bishop, 1999), shape (d, factors)."""
-    (n, d), is_wide = scores.shape, len(scores) < scores.shape[1]
+    (n, d) = scores.shape
+    is_wide = len(scores) < scores.shape[1]
     variances, axes = torch.linalg.eigh((scores @ scores.T if is_wide else scores.T @ scores) / n)
-    leading, axes = variances.flip(0)[:factors], axes.flip(1)[:, :factors]
+    leading = variances.flip(0)[:factors]
+    axes = axes.flip(1)[:, :factors]
     axes = torch.nn.functional.normalize(scores.T @ axes, dim=0) if is_wide else axes
     loadings = axes * (leading - (variances.sum() - leading.sum()) / (d - factors)).clamp_min(0).sqrt()
     return loadings / (loadings.square().sum(1, keepdim=True) / (1 - _LEAST_NOISE)).clamp_min(1).sqrt()
 
 
 def _completed(scores: Tensor, loadings: Tensor, generator: torch.Generator | None) -> Tensor:
-    noise, gaps, factors = 1 - loadings.square().sum(1), scores.isnan(), loadings.shape[1]
-    weights, pairs = ~gaps / noise, (loadings[:, :, None] * loadings[:, None]).flatten(1)
+    noise = 1 - loadings.square().sum(1)
+    gaps = scores.isnan()
+    factors = loadings.shape[1]
+    weights = ~gaps / noise
+    pairs = (loadings[:, :, None] * loadings[:, None]).flatten(1)
     root = torch.linalg.cholesky(torch.eye(factors) + (weights @ pairs).view(len(scores), factors, factors))
     whitened = torch.linalg.solve_triangular(root, ((scores.nan_to_num() * weights) @ loadings)[..., None], upper=False)
     rest = torch.zeros_like(scores)

@@ -100,7 +100,9 @@ def _kind_of_other(column: pd.Series) -> str:
         return "time"
     if len(distinct) <= min(_MOST_CLASSES, len(values) / 2):
         return "category"
-    return "id" if len(distinct) == len(values) and not any(" " in cell for cell in distinct) else "text"
+    if len(distinct) == len(values) and not any(" " in cell for cell in distinct):
+        return "id"
+    return "text"
 
 
 def time_format(cells: Sequence[str]) -> str | None:
@@ -150,12 +152,15 @@ def limits_of(points: Tensor, kinds: Sequence[str], observed: bool) -> Tensor | 
     for own, values in zip(found, points.T.numpy(), strict=True) if observed else []:
         if np.isnan(values).all():
             continue
-        ends, decimals = np.array([np.nanmin(values), np.nanmax(values)]), 0 if own[2] else decimals_of(values)
+        ends = np.array([np.nanmin(values), np.nanmax(values)])
+        decimals = 0 if own[2] else decimals_of(values)
         if decimals is None:
             # An end that float32 rounded outwards would lie beyond the table's.
             ends = np.where(ends == ends.round(), ends, np.nextafter(ends, ends[::-1]))
         own[:] = *np.clip(ends.round() if own[2] else ends, *own[:2]), 0 if decimals is None else 10**decimals
-    return torch.from_numpy(found.T.copy()) if np.isfinite(found[:, :2]).any() or found[:, 2].any() else None
+    if np.isfinite(found[:, :2]).any() or found[:, 2].any():
+        return torch.from_numpy(found.T.copy())
+    return None
 
 
 def kinds_as_text(kinds: dict[str, str]) -> str:

@@ -132,10 +132,12 @@ def warn_of_codes(points: Tensor, names: Sequence[str], title: str) -> None:
         for place, text in enumerate(f"{end:.7g}" for end in ends.tolist()):
             if not (is_long := _LONG_CODE.fullmatch(text)) and not _SHORT_CODE.fullmatch(text):
                 continue
-            code, rest = ends[place], points[:: -(-len(points) // _JUDGED_ROWS), place]
+            code = ends[place]
+            rest = points[:: -(-len(points) // _JUDGED_ROWS), place]
             if len(rest := rest[(rest != code) & ~rest.isnan()]) < _LEAST_ROWS:
                 continue
-            gap, (low, high) = (rest - code).abs().min(), rest.quantile(torch.tensor([0.25, 0.75]).to(rest))
+            gap = (rest - code).abs().min()
+            (low, high) = rest.quantile(torch.tensor([0.25, 0.75]).to(rest))
             stands_apart = gap > high - low > 0 and len(rest.unique()) > _LEAST_VALUES
             if stands_apart or (is_long and gap > _LONG_CODE_GAP * (rest.max() - rest.min())):
                 _log.warning(
@@ -149,7 +151,10 @@ class FarRows:
     """Counts the rows that lie further outside the ``ranges`` (2, d) that training saw than those are wide."""
 
     def __init__(self, ranges: Tensor | None, names: Sequence[str]) -> None:
-        self._ranges, self._names, self._rows, self._columns = ranges, names, 0, np.zeros(len(names), bool)
+        self._ranges = ranges
+        self._names = names
+        self._rows = 0
+        self._columns = np.zeros(len(names), bool)
 
     def see(self, rows: np.ndarray) -> None:
         if self._ranges is None or rows.shape[1:] != self._columns.shape:

@@ -28,7 +28,8 @@ def fit_sampler(
         training: Shape (n,). Which rows to learn from.
         filled: Those rows' features, with no missing values.
     """
-    table, roles = rows.table, rows.roles
+    table = rows.table
+    roles = rows.roles
     assert table is not None and roles is not None
     absent = rows.points.isnan().numpy()
     names = rows.columns or [table.columns[index] or f"x{at + 1}" for at, index in enumerate(roles.features)]
@@ -88,12 +89,14 @@ def whole_rows(
 ) -> Any:
     """A DataFrame whose types do not depend on the rows. ``steps`` (d,) is the last row of the schema's limits."""
 
-    classes, columns = drawn_classes(sampler, features, rng), []
+    classes = drawn_classes(sampler, features, rng)
+    columns = []
     for column in sampler["columns"]:
         if "coding" in column:
             values = decoded(classes[:, column["drawn"]], column["coding"], column["dtype"], rng)
         else:
-            values, step = pd.Series(features[:, column["feature"]].numpy()), float(steps[column["feature"]])
+            values = pd.Series(features[:, column["feature"]].numpy())
+            step = float(steps[column["feature"]])
             if kinds[column["feature"]] in WHOLE_KINDS:
                 values = values.astype(
                     "boolean" if column["is_truth"] and kinds[column["feature"]] == "boolean" else "Int64"
@@ -109,7 +112,8 @@ def as_fitted(frame: Any, sampler: Mapping[str, Any]) -> Any:
     """With the types of the DataFrame that was fitted to, or else with those that pandas would read from a file."""
 
     for place, column in enumerate(sampler["columns"]):
-        values, dtype = frame.iloc[:, place], column["dtype"]
+        values = frame.iloc[:, place]
+        dtype = column["dtype"]
         if dtype == "category":
             known = column.get("categories") or column.get("coding", {}).get("classes") or values.dropna().unique()
             values = values.astype(object).map({str(one).strip(): one for one in known} | {one: one for one in known})
@@ -122,9 +126,9 @@ def as_fitted(frame: Any, sampler: Mapping[str, Any]) -> Any:
             values = values.astype(dtype)
         frame.isetitem(place, values)
     frame = with_lists(frame, sampler)
-    return (
-        frame.set_axis(range(frame.shape[1]), axis=1) if list(frame) == list(map(str, range(frame.shape[1]))) else frame
-    )
+    if list(frame) == list(map(str, range(frame.shape[1]))):
+        return frame.set_axis(range(frame.shape[1]), axis=1)
+    return frame
 
 
 def with_lists(frame: Any, sampler: Mapping[str, Any]) -> Any:

@@ -15,8 +15,12 @@ from sw_lightning._common.numerics import commonest_first
 Forest = Mapping[str, Any]
 """One column's trees and its commonest classes, as tensors."""
 
-_TREES, _SPLIT_CLASSES, _SHOWN_CLASSES, _TRIED_COLUMNS = 4, 32, 16, 60
-_FITTED_CELLS, _FITTED_ROWS = 200_000, (1000, 20_000)
+_TREES = 4
+_SPLIT_CLASSES = 32
+_SHOWN_CLASSES = 16
+_TRIED_COLUMNS = 60
+_FITTED_CELLS = 200_000
+_FITTED_ROWS = (1000, 20_000)
 
 
 def fit_forests(numbers: np.ndarray, classes: Sequence[np.ndarray], ordered: Sequence[bool]) -> list[Forest]:
@@ -25,11 +29,13 @@ def fit_forests(numbers: np.ndarray, classes: Sequence[np.ndarray], ordered: Seq
 
     rng = np.random.default_rng(0)
     rows = rng.permutation(len(numbers))[: int(np.clip(_FITTED_CELLS // max(1, len(classes)), *_FITTED_ROWS))]
-    known, forests = numbers[rows].astype(np.float32), list[Forest]()
+    known = numbers[rows].astype(np.float32)
+    forests = list[Forest]()
     for own, is_ordered in zip((one[rows] for one in classes), ordered, strict=True):
         common = commonest_first(own)
         wanted = own if is_ordered else np.where(np.isin(own, common[:_SPLIT_CLASSES]), own, -1)
-        kind, trees = DecisionTreeRegressor if is_ordered else DecisionTreeClassifier, []
+        kind = DecisionTreeRegressor if is_ordered else DecisionTreeClassifier
+        trees = []
         for seed in range(_TREES):
             model = kind(
                 min_samples_leaf=max(2, round(len(rows) ** (1 / 3) / 2)),
@@ -49,9 +55,11 @@ def fit_forests(numbers: np.ndarray, classes: Sequence[np.ndarray], ordered: Seq
 
 def draw_classes(forests: Sequence[Forest], numbers: np.ndarray, rng: np.random.Generator) -> list[np.ndarray]:
     """One array of classes (n,) for each of the ``forests``."""
-    known, drawn = numbers.astype(np.float32), []
+    known = numbers.astype(np.float32)
+    drawn = []
     for forest in forests:
-        chosen, own = rng.integers(len(forest["trees"]), size=len(known)), np.zeros(len(known), np.int64)
+        chosen = rng.integers(len(forest["trees"]), size=len(known))
+        own = np.zeros(len(known), np.int64)
         for number, tree in enumerate(forest["trees"]):
             own[chosen == number] = _drawn(tree, known[chosen == number], rng)
         drawn.append(own)
@@ -79,7 +87,8 @@ def _as_tensors(tree: Any, leaves: np.ndarray, classes: np.ndarray) -> dict[str,
 
 
 def _drawn(stored: Mapping[str, Tensor], known: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    tree, nodes = {name: part.cpu().numpy() for name, part in stored.items()}, np.zeros(len(known), np.int64)
+    tree = {name: part.cpu().numpy() for name, part in stored.items()}
+    nodes = np.zeros(len(known), np.int64)
     while len(rows := np.flatnonzero(tree["column"][nodes] >= 0)):
         at = nodes[rows]
         nodes[rows] = tree["children"][at, (known[rows, tree["column"][at]] > tree["threshold"][at]).astype(int)]

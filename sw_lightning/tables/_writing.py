@@ -69,12 +69,14 @@ def _as_lists(rows: np.ndarray, like: pd.Series) -> np.ndarray:
 
 
 def _in_place_of(column: Any, values: np.ndarray, kind: str) -> Any:
-    absent, is_nullable = np.isnan(values), isinstance(column.dtype, pd.api.extensions.ExtensionDtype)
+    absent = np.isnan(values)
+    is_nullable = isinstance(column.dtype, pd.api.extensions.ExtensionDtype)
     is_whole = kind in WHOLE_KINDS and not (values[~absent] % 1).any()
     if is_whole and kind == "boolean" and pd.api.types.infer_dtype(column) == "boolean":
         dtype = column.dtype if column.dtype.kind == "b" else bool
     elif is_whole and column.dtype.kind in "biu":
-        known, narrow = values[~absent], getattr(column.dtype, "numpy_dtype", column.dtype)
+        known = values[~absent]
+        narrow = getattr(column.dtype, "numpy_dtype", column.dtype)
         fits = column.dtype.kind != "b" and (known.astype(np.int64).astype(narrow) == known).all()
         dtype = column.dtype if fits else "Int64" if is_nullable else np.int64
     else:

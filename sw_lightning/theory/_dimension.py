@@ -77,7 +77,8 @@ class ParticipationRatio:
     """
 
     def __call__(self, spectrum: Spectrum) -> float:
-        freedom, concentration = spectrum.degrees_of_freedom, spectrum.concentration
+        freedom = spectrum.degrees_of_freedom
+        concentration = spectrum.concentration
         if freedom < 2:
             return 1.0
         # A handful of points can look isotropic by chance, which must not be read as an unbounded k.
@@ -123,7 +124,9 @@ _ESTIMATORS: dict[str, Callable[[], DimensionEstimator]] = {
 
 def make_estimator(estimator: str | DimensionEstimator) -> DimensionEstimator:
     """The estimator named "participation", "variance" or "rank". A callable is returned as it is."""
-    return estimator if callable(estimator) else _ESTIMATORS[choose("estimator", estimator, _ESTIMATORS)]()
+    if callable(estimator):
+        return estimator
+    return _ESTIMATORS[choose("estimator", estimator, _ESTIMATORS)]()
 
 
 def estimate_dimension(spectrum: Spectrum, estimator: DimensionEstimator) -> float | None:

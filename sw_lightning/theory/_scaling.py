@@ -78,7 +78,8 @@ def off_subspace_bounds(x: Tensor, y: Tensor, basis: Tensor, subspace_sw: float)
         basis: Shape (d, k). Its columns span the subspace.
         subspace_sw: s, as from ``sliced_wasserstein(x, y, slicer=SubspaceSlicer(basis))``.
     """
-    x, y = as_points("x", x), as_points("y", y)
+    x = as_points("x", x)
+    y = as_points("y", y)
     check_clouds(x, y)
     basis = orthonormal_basis(basis, x.shape[1]).to(x)
     dim, rank = basis.shape

@@ -178,7 +178,8 @@ def _generate(
 
 
 def _translate_pictures(saved: StoredRun, mover: _Mover, path: Path, output: Path, device: str, bar: tqdm) -> int:
-    encoder, files = _encoder(saved, output, device), _pictures_in(path, bar)
+    encoder = _encoder(saved, output, device)
+    files = _pictures_in(path, bar)
     paths = list(files.values())
     batches = (
         read_pictures(paths[at : at + _PICTURES_AT_ONCE], encoder.shape) / 255
@@ -196,7 +197,9 @@ def _translate_pictures(saved: StoredRun, mover: _Mover, path: Path, output: Pat
         latents, moved = translate(images)
         result = encoder.decode(moved)
         # The components leave a picture's fine detail out, so that part stays as it was.
-        return result + images - encoder.decode(latents) if isinstance(encoder, PCAEncoder) else result
+        if isinstance(encoder, PCAEncoder):
+            return result + images - encoder.decode(latents)
+        return result
 
     return write_pictures(
         output, list(files), (image for images in batches for image in as_images(translated(images))), bar
@@ -205,5 +208,6 @@ def _translate_pictures(saved: StoredRun, mover: _Mover, path: Path, output: Pat
 
 def _pictures_in(path: Path, bar: tqdm) -> dict[Path, Path]:
     files = {name: path / name for name in picture_files(path)} if path.is_dir() else {Path(path.name): path}
-    bar.unit, bar.total = " pictures", len(files)
+    bar.unit = " pictures"
+    bar.total = len(files)
     return files

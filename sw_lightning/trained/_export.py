@@ -49,7 +49,8 @@ def _export_network(model: ResidualTranslator | SWGenerator | HarmonizingMap, pa
         inputs = {"noise" if isinstance(model, SWGenerator) else "source": model.example_inputs(4).cpu().float()}
     forward = deepcopy(whole).cpu().float().requires_grad_(False).eval()
     rows = torch.export.Dim("rows", max=2**40)  # torch 2.7 cannot export a slice with no bound on the rows
-    example, shapes = tuple(inputs.values()), tuple({0: rows} for _ in inputs)
+    example = tuple(inputs.values())
+    shapes = tuple({0: rows} for _ in inputs)
     if path.suffix.lower() == ".pt2":
         with path.open("wb") as file:
             torch.export.save(torch.export.export(forward, example, dynamic_shapes=shapes, strict=False), file)

@@ -15,11 +15,13 @@ def circle_costs(a: Tensor, b: Tensor, matching: Matching) -> Tensor:
     goes on as ``Q(u + 1) = Q(u) + 1``. That is convex in t, so t is found by bisection (Delon et al., 2010).
     """
     if matching.is_one_to_one(a, b):
-        a, b = sorted_rows(a), sorted_rows(b)
+        a = sorted_rows(a)
+        b = sorted_rows(b)
         turns = torch.cat([b - 1, b, b + 1], -1)
         starts = _best_start(a.detach(), turns.detach(), matching.p)
         return gap_costs(a - turns.gather(-1, starts + torch.arange(a.shape[-1], device=a.device)), matching.p).mean(-1)
-    (a, a_levels), (b, b_levels) = _with_levels(a, matching.a_weights), _with_levels(b, matching.b_weights)
+    (a, a_levels) = _with_levels(a, matching.a_weights)
+    (b, b_levels) = _with_levels(b, matching.b_weights)
     turn = _best_turn(a.detach(), a_levels, b.detach(), b_levels, matching.p)
     levels = torch.cat([a_levels, (b_levels - turn) % 1], -1).sort().values
     masses = levels.diff(prepend=torch.zeros_like(turn))
@@ -32,7 +34,8 @@ def uniform_circle_costs(a: Tensor, weights: Tensor | None) -> Tensor:
     """W_2^2 from the rows of ``a`` (..., L, n) to the circle's uniform law, in closed form (Bonet et al., 2023)."""
     a, levels = _with_levels(a, weights)
     masses = levels.diff(prepend=torch.zeros_like(levels[..., :1]))
-    gaps, masses = a - (levels - masses / 2).to(a.dtype), masses.to(a.dtype)
+    gaps = a - (levels - masses / 2).to(a.dtype)
+    masses = masses.to(a.dtype)
     return (masses * ((gaps - (masses * gaps).sum(-1, keepdim=True)).square() + masses.square() / 12)).sum(-1)
 
 
@@ -49,14 +52,18 @@ def _quantiles(ascending: Tensor, own_levels: Tensor, levels: Tensor) -> Tensor:
 
 def _best_start(a: Tensor, turns: Tensor, p: float) -> Tensor:
     """With equal masses the best turn is a whole number of points. This is where its partners start in ``turns``."""
-    count, flat = a.shape[-1], a.flatten(0, -2)
-    windows, rows = turns.flatten(0, -2).unfold(-1, count + 1, 1), torch.arange(len(flat), device=a.device)
-    low, high = torch.zeros_like(rows), torch.full_like(rows, 2 * count)
+    count = a.shape[-1]
+    flat = a.flatten(0, -2)
+    windows = turns.flatten(0, -2).unfold(-1, count + 1, 1)
+    rows = torch.arange(len(flat), device=a.device)
+    low = torch.zeros_like(rows)
+    high = torch.full_like(rows, 2 * count)
     for _ in range((2 * count).bit_length()):
         middle = ((low + high) // 2).clamp_max(2 * count - 1)
         partners = windows[rows, middle]
         rises = (gap_costs(flat - partners[:, 1:], p) - gap_costs(flat - partners[:, :-1], p)).sum(-1) >= 0
-        low, high = torch.where(rises, low, middle + 1), torch.where(rises, middle, high)
+        low = torch.where(rises, low, middle + 1)
+        high = torch.where(rises, middle, high)
     return high.view(*a.shape[:-1], 1)
 
 
@@ -69,7 +76,8 @@ def _best_turn(a: Tensor, a_levels: Tensor, b: Tensor, b_levels: Tensor, p: floa
         turn = torch.where(slope >= 0, turn - 0.5**halving, turn + 0.5**halving)
     # At the best turn a level of each cloud meets one of the other's. Tying it to them makes it exact, and lets it
     # follow the weights.
-    borders, marks = (b_levels - turn) % 1, torch.cat([torch.zeros_like(turn), a_levels], -1)
+    borders = (b_levels - turn) % 1
+    marks = torch.cat([torch.zeros_like(turn), a_levels], -1)
     above = torch.searchsorted(marks.detach(), borders.detach()).clamp(1, a.shape[-1])
     misses = torch.cat([borders - marks.gather(-1, above), borders - marks.gather(-1, above - 1)], -1)
     return turn + misses.gather(-1, misses.abs().argmin(-1, keepdim=True))

@@ -22,9 +22,12 @@ def try_out() -> None:
 
 def solve_in_place(a: Tensor, b: Tensor, matching: Matching, a_gradient: bool, b_gradient: bool) -> Tensor:
     """Return each row's W_p^p. Contiguous ``a`` and ``b`` are overwritten with their gradients where asked."""
-    left, right = a.numpy().reshape(-1, a.shape[-1]), b.numpy().reshape(-1, b.shape[-1])
-    rows, costs = len(left), np.empty(len(left), left.dtype)
-    parts, like = _parts(left.size + right.size, rows), _INTEGERS[left.itemsize]
+    left = a.numpy().reshape(-1, a.shape[-1])
+    right = b.numpy().reshape(-1, b.shape[-1])
+    rows = len(left)
+    costs = np.empty(len(left), left.dtype)
+    parts = _parts(left.size + right.size, rows)
+    like = _INTEGERS[left.itemsize]
     problem = (left, right, *_weights(matching), float(matching.p), (a_gradient, b_gradient), costs)
     in_parts(lambda part: solve_rows(*problem, rows * part // parts, rows * (part + 1) // parts, like), parts)
     return torch.from_numpy(costs.reshape(a.shape[:-1]))
@@ -38,11 +41,13 @@ def solve_narrow(
     BLAS would spend longer on so few features than this.
     """
     clouds = [np.ascontiguousarray(one.numpy(force=True)).reshape(-1, *one.shape[-2:]) for one in (x, y)]
-    slices, pairs = np.ascontiguousarray(directions.numpy()), len(clouds[0])
+    slices = np.ascontiguousarray(directions.numpy())
+    pairs = len(clouds[0])
     parts = _parts(pairs * len(slices) * (clouds[0].shape[1] + clouds[1].shape[1]), max(pairs, len(slices)))
     # Threads share out the pairs or, if those are few, the slices, each with sums of its own.
     sums = 1 if pairs >= 4 * parts or pairs % parts == 0 else parts
-    costs, like = np.empty((sums, pairs)), _INTEGERS[slices.itemsize]
+    costs = np.empty((sums, pairs))
+    like = _INTEGERS[slices.itemsize]
     slopes = [
         np.empty((sums, *(one.shape if need else (0, 0, 0))), one.dtype)
         for one, need in zip(clouds, needed, strict=True)

@@ -55,7 +55,8 @@ def plan_and_potentials(
     import ot  # takes a second, which losses that never call this should not pay
 
     matrix = cost.detach().cpu().double().numpy()
-    low, high = matrix.min(), matrix.max()
+    low = matrix.min()
+    high = matrix.max()
     if not np.isfinite(high - low):
         raise ValueError("the transport costs hold NaN or infinity; check the points for non-finite values")
     a, b = (
@@ -100,7 +101,8 @@ def exact_wasserstein(
     Raises:
         RuntimeError: If the solver stops before the optimum. An unconverged value is never returned.
     """
-    x, y = as_points("x", x), as_points("y", y)
+    x = as_points("x", x)
+    y = as_points("y", y)
     check_clouds(x, y)
     check_exact_size(len(x), len(y), "take a sample, or use sliced_wasserstein")
     plan = optimal_plan(
@@ -149,7 +151,8 @@ def wasserstein_bound(
 def _pair_mutual_neighbours(first: Cloud, second: Cloud) -> tuple[float, Cloud, Cloud]:
     from sklearn.neighbors import NearestNeighbors  # slow to import
 
-    (x, a), (y, b) = first, second
+    (x, a) = first
+    (y, b) = second
     centre = x.mean(0)
     to_y, to_x = (
         torch.from_numpy(NearestNeighbors(n_neighbors=1).fit(among - centre).kneighbors(own - centre)[1][:, 0])
@@ -227,12 +230,14 @@ def debiased_wasserstein(x: Array, y: Array, max_samples: int | None = None) -> 
         raise ValueError(f"the clouds have {len(clouds[0])} and {len(clouds[1])} rows; halving them needs 4 of each")
     check_exact_size(half, half, "take a sample")
     halves = [part for side, rows in enumerate(clouds) for part in _shuffled(rows, side)[: 2 * half].chunk(2)]
-    costs, influences = [], torch.zeros(4, half, dtype=torch.float64)
+    costs = []
+    influences = torch.zeros(4, half, dtype=torch.float64)
     for first, second, sign in ((0, 2, 0.5), (1, 3, 0.5), (0, 1, -0.5), (2, 3, -0.5)):
         plan, potentials = plan_and_potentials(squared_distances(halves[first], halves[second]))
         costs.append(plan.cost(halves[first], halves[second]).item())
         influences[[first, second]] += sign * torch.stack(potentials)
-    between, within = sum(costs[:2]) / 2, sum(costs[2:]) / 2
+    between = sum(costs[:2]) / 2
+    within = sum(costs[2:]) / 2
     return DebiasedDistance(between - within, (influences.var(1).sum() / half).sqrt().item(), between, within)
 
 

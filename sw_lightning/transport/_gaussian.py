@@ -13,7 +13,9 @@ def covariance_factor(points: Tensor) -> Tensor:
     """F of shape (min(n, d), d) such that F'F is the covariance of ``points`` (n, d), with divisor n - 1."""
     factor = (points - points.mean(0)) / max(1, len(points) - 1) ** 0.5
     # QR has no gradient at deficient rank, so a differentiated factor stays as tall as it is.
-    return factor if factor.requires_grad or len(factor) <= factor.shape[1] else torch.linalg.qr(factor, mode="r").R
+    if factor.requires_grad or len(factor) <= factor.shape[1]:
+        return factor
+    return torch.linalg.qr(factor, mode="r").R
 
 
 def gaussian_cost(mean: Tensor, factor: Tensor, other_mean: Tensor, other_factor: Tensor) -> Tensor:
@@ -53,7 +55,8 @@ class GaussianMap:
 
     def __call__(self, rows: Array) -> Tensor:
         """Map rows (n, d). The result has their dtype and device, the source's order of columns, and no gradient."""
-        rows, (units, (start, end), _, varies, _) = as_points("rows", ordered_rows(rows, self._columns)), self._moments
+        rows = as_points("rows", ordered_rows(rows, self._columns))
+        (units, (start, end), _, varies, _) = self._moments
         if rows.shape[1] != len(units):
             raise ValueError(f"the rows have {rows.shape[1]} features, and the map was fitted to {len(units)}")
         moved = torch.addcmul(end, self._matrix((host_double(rows) - start) / units), units * varies)

@@ -39,7 +39,8 @@ def wasserstein_1d(
     Returns:
         A scalar, or shape (L,). Differentiable in the points and the weights.
     """
-    a, b = as_tensor(a), as_tensor(b)
+    a = as_tensor(a)
+    b = as_tensor(b)
     check_order(p)
     if a.ndim not in (1, 2) or a.ndim != b.ndim or a.shape[:-1] != b.shape[:-1] or 0 in (a.shape[-1], b.shape[-1]):
         raise ValueError(
@@ -65,7 +66,8 @@ def line_costs(a: Tensor, b: Tensor, matching: Matching) -> Tensor:
     if solver is None:
         return portable_costs(a, b, matching)
     if not torch.is_grad_enabled():
-        a, b = a.detach(), b.detach()
+        a = a.detach()
+        b = b.detach()
     return _LineCosts.apply(a, b, matching, solver)
 
 
@@ -107,7 +109,8 @@ def _sorter_for(values: Tensor) -> ModuleType | None:
 
 def matched_places(a: Tensor, b: Tensor, matching: Matching) -> tuple[Tensor, Tensor, Tensor]:
     """The optimal plan of each row of ``a`` (L, n) and ``b`` (L, m), as places in each and masses, all (L, pieces)."""
-    a_order, b_order = ranked(a)[1], ranked(b)[1]
+    a_order = ranked(a)[1]
+    b_order = ranked(b)[1]
     if matching.is_one_to_one(a, b):
         return a_order, b_order, torch.full_like(a, 1 / a.shape[-1])
     a_ranks, b_ranks, masses = matched_ranks(a_order, b_order, matching)

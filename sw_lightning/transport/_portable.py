@@ -69,7 +69,8 @@ def matched_ranks(a_order: Tensor, b_order: Tensor, matching: Matching) -> tuple
     a_levels = cumulative_weights(matching.a_weights, a_order)
     b_levels = cumulative_weights(matching.b_weights, b_order)
     if matching.a_weights is not None or matching.b_weights is not None:
-        a_levels, b_levels = a_levels.expand_as(a_order).contiguous(), b_levels.expand_as(b_order).contiguous()
+        a_levels = a_levels.expand_as(a_order).contiguous()
+        b_levels = b_levels.expand_as(b_order).contiguous()
     levels = torch.cat([a_levels, b_levels], dim=-1).sort(dim=-1).values
     masses = levels.diff(dim=-1, prepend=torch.zeros_like(levels[..., :1]))
     return _ranks(a_order, a_levels, levels), _ranks(b_order, b_levels, levels), masses

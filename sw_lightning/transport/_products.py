@@ -26,7 +26,9 @@ def scratch(name: str, shape: tuple[int, int], dtype: np.dtype | type) -> np.nda
 
 
 # Numbers of features, and of values in a cloud.
-NARROW, WIDE, _LARGE = 8, 128, 2**18
+NARROW = 8
+WIDE = 128
+_LARGE = 2**18
 
 
 def project(directions: Tensor, cloud: Tensor) -> Tensor:
@@ -49,7 +51,9 @@ def project_briefly(name: str, directions: Tensor, cloud: Tensor) -> Tensor:
 def spread_back(slopes: Tensor, directions: Tensor, total: Tensor | None = None) -> Tensor:
     """``slopes.mT @ directions``, added in place to ``total`` if there is one."""
     if slopes.ndim > 2:
-        return slopes.mT @ directions if total is None else total.add_(slopes.mT @ directions)
+        if total is None:
+            return slopes.mT @ directions
+        return total.add_(slopes.mT @ directions)
     if total is not None:
         return total.addmm_(slopes.T, directions)
     if _suits_onednn(slopes.shape[1], directions):

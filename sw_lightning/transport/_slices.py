@@ -57,15 +57,18 @@ def _solve_chunks(
     They are when one chunk holds all slices, which spares the backward pass a copy. A CPU does so only for wide clouds.
     Otherwise each chunk's gradient is summed up as it is found, which equal slice weights allow.
     """
-    (count, dim), chunk = directions.shape, _chunk(x, y)
+    (count, dim) = directions.shape
+    chunk = _chunk(x, y)
     if dim < NARROW and x.is_cpu and (cpu := cpu_kernels()) is not None:
         cost, gradients = cpu.solve_narrow(x, y, directions, matching, needed)
         return cost, gradients, False
     if count <= chunk and (dim >= min(count, WIDE) or not x.is_cpu):
-        a, b = project(directions, x), project(directions, y)
+        a = project(directions, x)
+        b = project(directions, y)
         cost = solver(a, b, matching, *needed).mean(-1)
         return cost, [a if needed[0] else None, b if needed[1] else None], True
-    costs, sums = [], list[Tensor | None]([None, None])
+    costs = []
+    sums = list[Tensor | None]([None, None])
     for part in directions.split(chunk) if count > chunk else [directions]:
         rows = project_briefly("a", part, x), project_briefly("b", part, y)
         costs.append(solver(rows[0], rows[1], matching, *needed))
@@ -93,7 +96,8 @@ class _MeanSliceCost(torch.autograd.Function):
                 lambda x, y: mean_slice_cost(x, y, directions, portable), (x, y), ctx.needs_input_grad[:2], upstream
             )
             return *gradients, None, None, None
-        factor, share = upstream[:, None, None] if upstream.ndim else upstream, 1 / directions.shape[0]
+        factor = upstream[:, None, None] if upstream.ndim else upstream
+        share = 1 / directions.shape[0]
         if ctx.projected:
             with full_precision(x.device):
                 scaled = scaled_product(directions, factor, share)

@@ -33,7 +33,9 @@ class _UnbalancedCosts(torch.autograd.Function):
         rows = a.shape[:-1].numel()
         parts = max(1, min(torch.get_num_threads(), rows))
         in_parts(lambda part: kernel.solve_rows(*problem, rows * part // parts, rows * (part + 1) // parts), parts)
-        costs, slopes, prices = torch.zeros(a.shape[:-1], dtype=torch.float64), list[Tensor](), list[Tensor]()
+        costs = torch.zeros(a.shape[:-1], dtype=torch.float64)
+        slopes = list[Tensor]()
+        prices = list[Tensor]()
         for table, order in sides:
             price = -rho * torch.expm1(-table[..., kernel.POTENTIAL, :] / rho)
             costs += (table[..., kernel.WEIGHT, :] * price).sum(-1)
