@@ -4,7 +4,7 @@ import torch.distributed as dist
 from support import clouds, on_ranks, shard
 from torch.nn.parallel import DistributedDataParallel
 
-from sw_lightning import SlicedWassersteinLoss, _chunks
+from sw_lightning import SlicedWassersteinLoss
 from sw_lightning.loss import _global_batch
 
 CASES = [
@@ -35,7 +35,7 @@ def gradients(m=40, weighted=False, chunked=False, padded=False, both=False, une
         torch.manual_seed(dist.get_rank())
     with pytest.MonkeyPatch.context() as patch:
         if chunked:
-            patch.setattr(_chunks, "_CPU_CHUNK_VALUES", 1)
+            patch.setattr("sw_lightning._common.numerics._CPU_CHUNK_VALUES", 1)
         outputs = model(torch.cat([shard(x), shard(y).nan_to_num()])).split([len(shard(x)), len(shard(y))])
         value = SlicedWassersteinLoss(**settings)(outputs[0], outputs[1] if both else shard(y), *weights)
         ranks = dist.get_world_size() if dist.is_initialized() else 1
