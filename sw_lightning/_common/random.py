@@ -36,6 +36,11 @@ def sample_rows(rows: Tensor, most: int, generator: torch.Generator) -> Tensor:
     return rows[torch.randperm(len(rows), generator=generator)[:most]]
 
 
+def in_random_order(rows: int, count: int) -> Tensor:
+    """``count`` indices of that many rows. Each row comes once before any comes again."""
+    return torch.rand(-(-count // rows), rows).argsort(1).flatten()[:count]
+
+
 @dataclass
 class Draws:
     """Makes random tensors of one dtype on one device.

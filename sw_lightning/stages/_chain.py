@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from sw_lightning._common.numerics import full_precision
+from sw_lightning._common.progress import tracked
 from sw_lightning.formats import migrate_chain, packed, unpacked
 from sw_lightning.stages._batch import Batch
 from sw_lightning.stages._discrepancy import Discrepancy
@@ -94,6 +95,11 @@ class Chain(nn.Module):
         self.stages.append(stage)
         self._entries.append({"kind": names[0] if is_ours else None, "arguments": arguments, "candidate": candidate})
 
+    def prepend(self, earlier: "Chain") -> None:
+        """Put the fitted stages of another chain first. They must be this package's."""
+        self.stages = nn.ModuleList([*earlier, *self])
+        self._entries[:0] = [entry | {"candidate": None} for entry in earlier._entries]
+
     def fit(self, training: Batch, validation: Batch | None = None) -> dict[str, float]:
         """Fit each step of the plan on what the earlier ones leave, and return the seconds that each took, by name.
 
@@ -103,7 +109,7 @@ class Chain(nn.Module):
         training = training.without_far_values()
         validation = validation and validation.without_far_values()
         seconds = {}
-        for step in self.plan:
+        for step in tracked("fitting stages", self.plan):
             started = time.perf_counter()
             name = next(_makers([step]))().name
             if (fitted := _fitted(step, training, validation)) is not None:
@@ -119,7 +125,7 @@ class Chain(nn.Module):
         """The same for each stage's ``refit``."""
         rows = rows.without_far_values()
         seconds = {}
-        for stage in self.cpu().float():
+        for stage in tracked("refitting on all rows", list(self.cpu().float())):
             started = time.perf_counter()
             stage.refit(rows)
             rows = stage.advance(rows)
@@ -149,7 +155,8 @@ class Chain(nn.Module):
         """The rows after each stage, by its name."""
         traced: dict[str, Tensor] = {}
         for stage in self:
-            traced |= (parts := stage.trace(rows, context))
+            parts = stage.trace(rows, context)
+            traced = {name: earlier for name, earlier in traced.items() if name not in parts} | parts
             *_, rows = parts.values()
         return traced
 

@@ -165,6 +165,24 @@ class ColumnStage(Stage):
         return torch.where(self.kinds[1] > 0, rows.round(), rows)
 
 
+class RoundingStage(Stage):
+    """Rounds the columns in which the target has only whole numbers."""
+
+    name = "rounding"
+    is_whole: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("is_whole", torch.empty(0))
+
+    def fit(self, training: Batch, validation: Batch | None) -> bool:
+        self.is_whole = discrete_columns(training.target)[1].float()
+        return bool(self.is_whole.any())
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return torch.where(self.is_whole > 0, rows.round(), rows)
+
+
 class LimitsStage(Stage):
     """Holds outputs to ``limits``, as ``clipped`` takes them, so that counts are whole and amounts are not negative."""
 

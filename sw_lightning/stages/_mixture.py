@@ -9,6 +9,7 @@ from torch.nn.functional import one_hot
 
 from sw_lightning._common.gaussians import column_units
 from sw_lightning._common.numerics import host_double
+from sw_lightning._common.random import in_random_order
 from sw_lightning.stages._batch import Batch
 from sw_lightning.stages._stage import Stage
 from sw_lightning.stages._subspace import Subspace, k_means, principal_axes
@@ -17,6 +18,8 @@ _PARTS = (1, 2, 4, 8, 16, 32, 48)
 _LEAST_ROWS = 40
 _MOST_ROWS = 20_000
 _ROUNDS = 15
+_MOST_CLUSTERS = 32
+_CLUSTER_ROWS = 100
 # Each covariance is drawn towards the parts' common one, as if by this many rows for each dimension.
 _PRIOR_ROWS = 0.25
 _LEAST_VARIANCE = 1e-4
@@ -56,6 +59,25 @@ def _improved(rows: Tensor, members: Tensor, rounds: int = _ROUNDS) -> _Mixture:
     for _ in range(rounds):
         members = (mixture := _estimated(rows, members)).log_densities(rows).softmax(1)
     return mixture
+
+
+def refreshed(rows: Tensor, count: int, keep: float) -> Tensor:
+    """``count`` rows like ``rows`` (n, d), too many and too varied for a network to learn by heart.
+
+    Each is a real row that keeps the fraction ``keep`` of its offset from its cluster's centre. The rest is drawn from
+    that cluster's Gaussian, so means and covariances stay as they were.
+    """
+    centres = k_means(rows, max(1, min(_MOST_CLUSTERS, len(rows) // _CLUSTER_ROWS)))
+    members = one_hot(torch.cdist(rows, centres).argmin(1)).float()
+    members = members[:, members.sum(0) > 1]
+    order = in_random_order(len(rows), count)
+    drawn = rows[order]
+    if not members.numel():
+        return drawn
+    for inside, mean, root in zip(members[order].T.bool(), *_estimated(rows, members)[1:], strict=True):
+        noise = torch.randn_like(own := drawn[inside]) @ root.T
+        drawn[inside] = mean.lerp(own, keep) + math.sqrt(1 - keep**2) * noise
+    return drawn.where((rows != rows[0]).any(0), rows[0])
 
 
 class MixtureStage(Stage):

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from sw_lightning._common.checks import check_count
 from sw_lightning._common.numerics import orthonormalise, unit
+from sw_lightning._common.progress import tracked
 from sw_lightning.stages._batch import Batch
 from sw_lightning.stages._columns import even_levels, interpolated, knots, quantiles
 from sw_lightning.stages._spread import discrepancy_after_spread
@@ -28,7 +29,6 @@ _FIRST_CHECK = 8
 _GROWTH = 1.5
 _PATIENCE = 3
 _TOLERANCE = 0.15
-_LEAST_GAIN = 0.02
 _NO_DIFFERENCE = 1.1
 # Ascent sees rows no further than this from the centre, in units of the coordinates' spread.
 _REACH = 30.0
@@ -43,16 +43,18 @@ class SlicedStage(Stage):
 
     Args:
         most_steps: Validation rows choose a number up to this, or none at all.
+        least_gain: The fraction by which the steps must lower those rows' ``Discrepancy`` to be kept.
     """
 
     name = "sliced steps"
     directions: Tensor
     knots: Tensor
 
-    def __init__(self, most_steps: int = 120) -> None:
+    def __init__(self, most_steps: int = 120, least_gain: float = 0.02) -> None:
         super().__init__()
         check_count("most_steps", most_steps)
         self._most_steps = most_steps
+        self._least_gain = least_gain
         self.subspace = Subspace()
         self.register_buffer("directions", torch.empty(0))
         self.register_buffer("knots", torch.empty(0))
@@ -70,7 +72,8 @@ class SlicedStage(Stage):
             return self._keep([])
         count = _FIRST_CHECK
         while len(taken) < self._most_steps:
-            for step in islice(steps, min(count, self._most_steps) - len(taken)):
+            more = min(count, self._most_steps) - len(taken)
+            for step in tracked(self.name, islice(steps, more), more):
                 taken.append(step)
                 lines = _stepped(lines, step[0], step[1][0], step[1][1])
             scores[len(taken)] = measure(
@@ -78,14 +81,16 @@ class SlicedStage(Stage):
             )
             count = round(count * _GROWTH)
             best = min(scores.values())
-            if min(list(scores.values())[-_PATIENCE:]) > (1 + _TOLERANCE) * best:
+            is_futile = len(scores) > _PATIENCE and best > (1 - self._least_gain / 2) * scores[0]
+            if is_futile or min(list(scores.values())[-_PATIENCE:]) > (1 + _TOLERANCE) * best:
                 break
         # Later steps win a near tie, since they mend finer things than the validation rows can show.
         chosen = max(count for count, own in scores.items() if own <= min(scores[0], (1 + _TOLERANCE) * best))
-        return self._keep(taken[: chosen if best < (1 - _LEAST_GAIN) * scores[0] else 0])
+        return self._keep(taken[: chosen if best < (1 - self._least_gain) * scores[0] else 0])
 
     def refit(self, rows: Batch) -> None:
-        self._keep(list(islice(self._steps(rows), len(self.directions))))
+        count = len(self.directions)
+        self._keep(list(tracked(self.name, islice(self._steps(rows), count), count)))
 
     def _keep(self, steps: list[tuple[Tensor, Tensor]]) -> bool:
         self.directions, self.knots = map(torch.stack, zip(*steps, strict=True)) if steps else torch.empty(2, 0)

@@ -17,6 +17,7 @@ from sw_lightning.stages._sliced import SlicedStage
 from sw_lightning.stages._spread import SpreadStage
 
 _ROWS_AT_ONCE = 8192
+SLICED_STEPS = (SlicedStage, BestOf([None, SpreadStage], 0.0))
 
 
 class SlicedMap:
@@ -47,13 +48,8 @@ class SlicedMap:
         # Rows far from 0 would lose their detail in float32.
         self._origin = target.double().median(0).values
         rows = Batch(source, target).each(lambda cloud: (cloud - self._origin).float())
-        self._chain = Chain(
-            [
-                BestOf([GaussianStage, ShiftStage, None]),
-                partial(SlicedStage, most_steps),
-                BestOf([None, SpreadStage], 0.0),
-            ]
-        )
+        start = BestOf([GaussianStage, ShiftStage, None])
+        self._chain = Chain([start, partial(SlicedStage, most_steps), *SLICED_STEPS[1:]])
         with seeded(seed, "stages"):
             self._chain.fit(*rows.split())
             self._chain.refit(rows)

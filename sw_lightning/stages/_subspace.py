@@ -47,7 +47,9 @@ class Subspace(nn.Module):
         for name in ("centre", "project", "lift"):
             self.register_buffer(name, torch.empty(0))
 
-    def fit(self, target: Tensor, most: int = _MOST_COMPONENTS, whitened: bool = True) -> None:
+    def fit(
+        self, target: Tensor, most: int = _MOST_COMPONENTS, whitened: bool = True, left_out: float = _LEFT_OUT_VARIANCE
+    ) -> None:
         rows = host_double(bounded(target))
         units = column_units(rows)
         varies = (rows != rows[0]).any(0)
@@ -55,7 +57,7 @@ class Subspace(nn.Module):
         centred = (rows - centre) / units * varies
         size = centred.square().mean().sqrt().item() or 1.0
         variances, axes = principal_axes(centred / size, most)
-        needed = 1 + int((variances.cumsum(0) < (1 - _LEFT_OUT_VARIANCE) * rows.shape[1]).sum())
+        needed = 1 + int((variances.cumsum(0) < (1 - left_out) * rows.shape[1]).sum())
         count = max(_LEAST_COMPONENTS, min(needed, len(rows) // _ROWS_PER_COMPONENT))
         count = max(1, min(count, int((variances > _LEAST_VARIANCE * variances[0]).sum())))
         variances = variances[:count].clamp_min(1e-12)
