@@ -302,6 +302,21 @@ def migrate_network_weights(state: State, prefix: str, expected: State) -> None:
         _rename_projections(state, f"{prefix}frame.")
         _rename(state, prefix, r"^frame\.", "coordinates.")
         _rename(state, prefix, r"^kept\.", "best_weights.")
+    if f"{prefix}teacher._extra_state" in expected and f"{prefix}teacher._extra_state" not in state:
+        # Before format 4 no network was taught, and these weights must not be taught over.
+        state.update(_renamed_copy(state, f"{prefix}network.", f"{prefix}teacher.network."))
+        state[f"{prefix}teacher._extra_state"] = torch.tensor([1, 0])
+
+
+def _renamed_copy(state: State, old: str, new: str) -> State:
+    return {new + key: value for key, value in _below(state, old).items()}
+
+
+def widths_of_untaught_chain(state: State, prefix: str) -> list[int] | None:
+    """The hidden widths, if these are weights of the "chain" of format 3, whose network was a plain perceptron."""
+    is_chain = any(f"{prefix}{owner}.bounds" in state for owner in ("frame", "coordinates"))
+    layers = [value for key, value in _below(state, f"{prefix}network.").items() if re.fullmatch(r"\d+\.weight", key)]
+    return [len(weight) for weight in layers if weight.ndim == 2][:-1] if is_chain and layers else None
 
 
 # The stages of format 3, by what each held directly.

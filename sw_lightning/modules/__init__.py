@@ -7,6 +7,7 @@ from sw_lightning.modules._generator import SWGenerator
 from sw_lightning.modules._methods import GENERATOR_PRESETS, TRANSLATOR_PRESETS, Adam, Method
 from sw_lightning.modules._particle_flow import ParticleFlow
 from sw_lightning.modules._penalties import Displacement, SemiDual
+from sw_lightning.modules._teaching import Teaching
 from sw_lightning.modules._translator import ResidualTranslator
 from sw_lightning.rates import DivergenceError
 
@@ -25,4 +26,5 @@ __all__ = [
     "SWModule",
     "SemiDual",
     "Stopping",
+    "Teaching",
 ]

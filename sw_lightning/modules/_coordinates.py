@@ -1,11 +1,15 @@
 """A network's closed-form start, and the coordinates that it and the loss work in."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad
 
-from sw_lightning._common.gaussians import Moments, SymmetricMap, column_units, fit_moments, whitening_power
-from sw_lightning.stages import Batch, Stage, Subspace
+from sw_lightning._common.gaussians import Moments, SymmetricMap, fit_moments, whitening_power
+from sw_lightning.stages import Batch, Stage
+
+FLOW_MATCHING = "flow matching"
+Network = Callable[[Tensor], Tensor]
 
 
 class Coordinates(nn.Module):
@@ -47,45 +51,49 @@ class Coordinates(nn.Module):
     def standard(self, rows: Batch) -> Batch:
         return rows._replace(source=self.standard_inputs(rows.source), target=self.standard_target(rows.target))
 
-    def moved(self, standard: Tensor, network: nn.Module) -> Tensor:
+    def moved(self, standard: Tensor, network: Network) -> Tensor:
         raise NotImplementedError
 
     def seen(self, standard: Tensor) -> Tensor:
         return standard.flatten(1)
 
+    def no_change(self, inputs: Tensor) -> Tensor:
+        """What an untrained network gives."""
+        return inputs.new_zeros(len(inputs), self.widths[1])
+
     def move_costs(self) -> Tensor:
         """What the square of a change in each coordinate of standard rows adds to their displacement."""
         return torch.ones_like(self.unit)
 
-    def trained_rows(self, standard: Tensor, network: nn.Module) -> Tensor:
+    def trained_rows(self, standard: Tensor, network: Network) -> Tensor:
         """The rows whose curvature sets the rate."""
         return self.seen(self.moved(standard, network))
 
-    def forward(self, inputs: Tensor, network: nn.Module) -> Tensor:
+    def forward(self, inputs: Tensor, network: Network) -> Tensor:
         return self.moved(inputs, network)
 
 
 class NetworkStage(Stage):
+    """``taught`` is the network as flow matching left it, before SW training."""
+
     name = "network"
 
-    def __init__(self, coordinates: Coordinates, network: nn.Module) -> None:
+    def __init__(self, coordinates: Coordinates, network: nn.Module, taught: nn.Module | None = None) -> None:
         super().__init__()
         self.coordinates = coordinates
         self.network = network
+        self._taught = [taught] if taught else []  # in a list, so that an export does not hold it
 
     def forward(self, rows: Tensor) -> Tensor:
         return self.coordinates(rows, self.network)
 
     def trace(self, rows: Tensor, context: Tensor | None = None) -> dict[str, Tensor]:
-        def nothing(inputs: Tensor) -> Tensor:
-            return inputs.new_zeros(len(inputs), self.coordinates.widths[1])
-
-        start = (
-            {}
-            if self.coordinates.start_name is None
-            else {self.coordinates.start_name: self.coordinates(rows, nothing)}
-        )
-        return start | super().trace(rows)
+        traced = {}
+        if self.coordinates.start_name is not None:
+            traced[self.coordinates.start_name] = self.coordinates(rows, self.coordinates.no_change)
+        for taught in self._taught:
+            traced[FLOW_MATCHING] = self.coordinates(rows, taught)
+        return traced | super().trace(rows)
 
 
 class GaussianCoordinates(Coordinates):
@@ -125,7 +133,7 @@ class GaussianCoordinates(Coordinates):
     def seen(self, standard: Tensor) -> Tensor:
         return self.view(standard)
 
-    def forward(self, inputs: Tensor, network: nn.Module) -> Tensor:
+    def forward(self, inputs: Tensor, network: Network) -> Tensor:
         moved = self.moved(self.standard_inputs(inputs), network)
         return torch.addcmul(self.target_centre, moved, self.units * self.varies)
 
@@ -150,7 +158,7 @@ class TranslatorCoordinates(GaussianCoordinates):
     def standard_inputs(self, inputs: Tensor) -> Tensor:
         return (inputs - self.source_centre) / self.units
 
-    def moved(self, standard: Tensor, network: nn.Module) -> Tensor:
+    def moved(self, standard: Tensor, network: Network) -> Tensor:
         return self.start(standard) + self.lift(network(self.project(standard)))
 
 
@@ -188,7 +196,7 @@ class GeneratorCoordinates(GaussianCoordinates):
         factor = (vectors * variances.clamp_min(0).sqrt()).T.flip(0)[: len(self.start)]
         _assign(self.start.zero_()[: len(factor)], factor if axes is None else factor @ axes.T)
 
-    def moved(self, standard: Tensor, network: nn.Module) -> Tensor:
+    def moved(self, standard: Tensor, network: Network) -> Tensor:
         return standard @ self.start + self.lift(network(standard))
 
 
@@ -196,76 +204,3 @@ def _assign(buffer: Tensor, value: Tensor) -> None:
     buffer.copy_(value.to(buffer.dtype))
     if not buffer.isfinite().all():
         raise ValueError(f"the data's range does not fit in {buffer.dtype}; train in 32-bit or mixed precision")
-
-
-# In more, uniform slices are too weak a signal, and the later stages do better.
-_MOST_COMPONENTS = 32
-# How far past the training rows' coordinates the network and the loss look, as a share of their range.
-_MARGIN = 0.25
-
-
-class SubspaceCoordinates(Coordinates):
-    """The network moves rows, which earlier stages have brought near the target, in its leading components alone.
-
-    The network is built before their number is known, so the coordinates that are not needed stay 0. They are also
-    bounded, so that a far row neither dominates the loss nor gets a wild correction.
-    """
-
-    centre: Tensor
-    project: Tensor
-    lift: Tensor
-    bounds: Tensor
-    costs: Tensor
-    has_unit = uses_all = False
-
-    def __init__(self, input_dim: int, dim: int, most: int = _MOST_COMPONENTS) -> None:
-        width = min(dim, most)
-        super().__init__(width, width)
-        for name, shape in {
-            "centre": (dim,),
-            "project": (dim, width),
-            "lift": (width, dim),
-            "bounds": (2, width),
-            "costs": (width,),
-        }.items():
-            self.register_buffer(name, torch.zeros(shape))
-
-    def fit(self, rows: Batch) -> None:
-        source, target = rows.without_far_values().unweighted()[:2]
-        (subspace := Subspace()).fit(target, min(self.widths[0], _MOST_COMPONENTS))
-        unused = (0, self.widths[0] - len(subspace.lift))
-        low, high = subspace(torch.cat([source, target]).cpu().float()).aminmax(dim=0)
-        costs = (subspace.lift / column_units(target).float()).square().sum(1)  # these undo the whitening
-        self.uses_all = False
-        self.fitted.fill_(1)
-        self.costs.copy_(pad(costs / costs.mean().clamp_min(1e-30), unused))
-        self.centre.copy_(subspace.centre)
-        self.project.copy_(pad(subspace.project, unused))
-        self.lift.copy_(pad(subspace.lift.T, unused).T)
-        self.bounds.copy_(pad(torch.stack([low.lerp(high, -_MARGIN), high.lerp(low, -_MARGIN)]), unused))
-
-    def standard_inputs(self, inputs: Tensor) -> Tensor:
-        return ((inputs - self.centre) @ self.project).clamp(self.bounds[0], self.bounds[1])
-
-    def standard_target(self, target: Tensor) -> Tensor:
-        return self.standard_inputs(target)
-
-    def moved(self, standard: Tensor, network: nn.Module) -> Tensor:
-        change = network(standard)
-        return standard + (change if self.uses_all else change * (self.bounds[1] > self.bounds[0]))
-
-    def read_buffers(self) -> None:
-        self.uses_all = bool((self.bounds[1] > self.bounds[0]).all())
-
-    def move_costs(self) -> Tensor:
-        return self.costs
-
-    def forward(self, inputs: Tensor, network: nn.Module) -> Tensor:
-        if inputs.shape[1] != len(self.centre):  # a generator's noise, before its start has been fitted
-            inputs = pad(inputs, (0, len(self.centre) - inputs.shape[1]))
-        return inputs + network(self.standard_inputs(inputs)) @ self.lift
-
-
-def whole_width(input_dim: int, dim: int) -> SubspaceCoordinates:
-    """A network of the user's was built for d columns."""
-    return SubspaceCoordinates(input_dim, dim, dim)

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -10,9 +11,12 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from sw_lightning._common import distributed as group
 from sw_lightning._common.loaders import Repeated
-from sw_lightning._common.modes import in_eval_mode
+from sw_lightning._common.modes import in_eval_mode, in_float32
 from sw_lightning._common.numerics import full_precision
 from sw_lightning._common.random import derived_generator, seeded
+from sw_lightning.modules._coordinates import FLOW_MATCHING, NetworkStage
+from sw_lightning.modules._networks import FlowNetwork
+from sw_lightning.modules._teaching import Pool, drawn_rows, teach
 from sw_lightning.stages import Batch, Chain
 
 if TYPE_CHECKING:
@@ -20,6 +24,9 @@ if TYPE_CHECKING:
 
 _MOST_READ_ROWS = 20_000
 _MOST_FITTED_ROWS = 50_000
+_POOL_ROWS = 32_768
+# The target needs no pass through the network, so a larger batch of it is cheap, and lowers the loss's floor.
+_TARGET_BATCHES = 4
 
 
 class Examples(NamedTuple):
@@ -82,19 +89,79 @@ class StageFitter:
         for buffer in module.coordinates.buffers() if self._has_ranks else []:
             torch.distributed.broadcast(buffer, 0)  # eigenvectors may differ between machines
 
+    def teach(self, batch_size: int) -> Pool | None:
+        """Teach the network, unless it has been taught. Returns the rows for its SW steps, if it needs its own."""
+        module = self.module
+        teaching = module.method.teaching
+        assert teaching is not None and module.teacher is not None
+        started = time.perf_counter()
+        like = module.coordinates.unit
+        rows = self.left_by(module.before, self.examples.training, "teaching").without_far_values()
+        with in_float32(module, like.device), full_precision(like.device):
+            rows = module.coordinates.standard(rows.each(lambda part: part.to(like.device)))
+        rows = rows.each(lambda part: part.cpu().float())
+        if not module.teacher.has_taught:
+            network = deepcopy(module.network).float().requires_grad_()
+            coordinates = deepcopy(module.coordinates).float()
+            with seeded(module.seed, "teaching"), full_precision(like.device):
+                teach(network, coordinates, rows, teaching, module._planned_steps())
+            for holder in (module, module.teacher):
+                holder.network.load_state_dict(network.state_dict())
+            module.teacher.has_taught = True
+            self.count_seconds({FLOW_MATCHING: time.perf_counter() - started})
+        if not isinstance(module.network, FlowNetwork):
+            return None
+        sizes = batch_size, max(batch_size, min(_TARGET_BATCHES * batch_size, len(rows.target)))
+        with seeded(module.seed, "pool"), full_precision(like.device):
+            drawn = drawn_rows(rows, max(_POOL_ROWS, 2 * sizes[1]), teaching.keep, like.device)
+            return Pool(drawn.each(lambda cloud: cloud.to(like)), sizes, module.seed)
+
+    def forget_end(self) -> None:
+        """The network will change, so what was fitted after it no longer holds."""
+        module = self.module
+        module.after.forget()
+        if module.teacher is not None:
+            module.teacher.is_left_out = False
+        names = list(module._progress.seconds)
+        for name in names[names.index(NetworkStage.name) + 1 :] if NetworkStage.name in names else []:
+            del module._progress.seconds[name]
+
     def fit_end(self) -> None:
         """The validation rows have then done their work, so every stage may learn from them."""
         module = self.module
         if not (module.before.plan or module.after.plan):
             return
-        module.after.forget()
-        with in_eval_mode(module):
-            earlier = Chain(fitted=[*module.before, module.network_stage()])
-        self._fit(module.after, earlier)
+        self.forget_end()
+        stand_in = Chain(module.method.stand_in)
+        if module.teacher is not None and stand_in.plan:
+            self._fit(stand_in, module.before)
+            module.teacher.is_left_out = self._is_better(Chain(fitted=[*module.before, *stand_in]))
+        kept = list(stand_in) if module.is_network_left_out else []
+        self._fit(module.after, Chain(fitted=[*self._up_to_network(), *kept]))
         self._refit(module.before, Chain())
-        with in_eval_mode(module):
-            earlier = Chain(fitted=[*module.before, module.network_stage()])
-        self._refit(module.after, earlier)
+        if module.teacher is not None and stand_in.plan:
+            self._refit(stand_in, module.before)
+            module._session.without_network = Chain(fitted=[*module.before, *stand_in])
+        kept = list(stand_in) if module.is_network_left_out else []
+        self._refit(module.after, Chain(fitted=[*self._up_to_network(), *kept]))
+        if module.is_network_left_out:
+            module.after.prepend(stand_in)
+
+    def _up_to_network(self) -> Chain:
+        with in_eval_mode(self.module):
+            return self.module.up_to_network()
+
+    def _is_better(self, rival: Chain) -> bool:
+        """Than the network. With no validation rows, the network stays."""
+        validation = self.module._session.validation
+        if validation is None or self.examples.validation is None:
+            return False
+        with full_precision(torch.device("cpu")):
+            ours, theirs = (
+                validation.measure(self.left_by(chain, self.examples.validation, "validation"))
+                for chain in (self._up_to_network(), rival)
+            )
+        return group.agreed(theirs - ours, self.module.device) < 0
 
     def left_by(self, chain: Chain, rows: Batch, purpose: str) -> Batch:
         """What ``chain`` leaves of rows, as float32 on the CPU."""

@@ -13,8 +13,7 @@ from sw_lightning.modules._methods import GENERATOR_PRESETS
 from sw_lightning.modules._network import NetworkModule, named
 from sw_lightning.stages import Batch
 
-_VALIDATION_SAMPLES = 2000
-_FITTED_SAMPLES = 10_000
+_SAMPLES = {"validation": 2000, "teaching": 30_000, "training": 10_000, "whole": 10_000}
 
 
 class SWGenerator(NetworkModule):
@@ -79,5 +78,5 @@ class SWGenerator(NetworkModule):
     def with_inputs(self, batch: Batch, purpose: str | None = None) -> Batch:
         if purpose is None:
             return batch._replace(source=self.noise(len(batch.target), self.noise_dim))
-        count = _VALIDATION_SAMPLES if purpose == "validation" else _FITTED_SAMPLES
+        count = _SAMPLES[purpose]
         return batch._replace(source=self._drawn(count, derived_generator(f"{purpose} noise")))

@@ -14,11 +14,10 @@ from sw_lightning.modules._coordinates import (
     Coordinates,
     GeneratorCoordinates,
     PotentialCoordinates,
-    SubspaceCoordinates,
     TranslatorCoordinates,
-    whole_width,
 )
 from sw_lightning.modules._networks import (
+    FlowNetwork,
     Potential,
     paper_generator,
     paper_network,
@@ -27,13 +26,17 @@ from sw_lightning.modules._networks import (
 )
 from sw_lightning.modules._penalties import Displacement, Penalty, SemiDual
 from sw_lightning.modules._plain_coordinates import BareGenerator, BareTranslator, PlainGenerator, PlainTranslator
+from sw_lightning.modules._subspace_coordinates import FlowCoordinates, SubspaceCoordinates, whole_width
+from sw_lightning.modules._teaching import Teaching
 from sw_lightning.slicers import Slicer
 from sw_lightning.stages import (
+    SLICED_STEPS,
     BestOf,
     ColumnStage,
     GaussianStage,
     MixtureStage,
     NormalScoresStage,
+    RoundingStage,
     ShiftStage,
     SlicedStage,
     SpreadStage,
@@ -65,9 +68,10 @@ class Method:
         before: Functions of no argument, such as classes, that each build a ``Stage`` to fit before training.
         coordinates: Builds the network's start, and the view that the loss has, from the inputs' and the outputs'
             widths.
-        coordinates_for_own_network: The same, for a network of the user's. None refuses one.
         network: Builds the network from its widths, inputs first.
-        hidden: The hidden widths.
+        hidden: The hidden widths, or a function that gives them for rows of d columns.
+        teaching: How the network is taught before SW trains it. None starts SW from the untrained network.
+        stand_in: Stages that are fitted in a taught network's place, and replace it if validation rows prefer them.
         after: Like ``before``, for stages that are fitted after training.
         noise_dim: Gives a generator's dimension of noise for rows of d columns.
         penalty: What training descends beside the loss, or None.
@@ -80,14 +84,16 @@ class Method:
         validation: The share of the training rows that is set aside. With 0 it is a tenth if there is a ``patience``.
         stopping: How validation rows choose the weights.
         with_features: Other values for any of these fields, for a slicer that has features.
+        with_own_network: The same, for a network of the user's. None refuses one.
     """
 
     name: str
     before: Sequence[Step] = ()
     coordinates: CoordinatesMaker
-    coordinates_for_own_network: CoordinatesMaker | None
     network: Callable[[Sequence[int]], nn.Module]
-    hidden: Sequence[int]
+    hidden: Sequence[int] | Callable[[int], Sequence[int]]
+    teaching: Teaching | None = None
+    stand_in: Sequence[Step] = ()
     after: Sequence[Step] = ()
     noise_dim: Callable[[int], int] = _eight
     penalty: Penalty | None = None
@@ -100,26 +106,40 @@ class Method:
     validation: float = 0.1
     stopping: Stopping = field(default_factory=Stopping)
     with_features: Mapping[str, Any] = field(default_factory=dict)
+    with_own_network: Mapping[str, Any] | None = field(default_factory=dict)
 
     def for_slicer(self, slicer: Slicer) -> "Method":
         """This method, with the values of ``with_features`` if that slicer has features."""
         return replace(self, **self.with_features) if slicer.has_features else self
+
+    def for_own_network(self) -> "Method":
+        """This method, with the values of ``with_own_network``."""
+        if self.with_own_network is None:
+            raise ValueError(f"preset={self.name!r} trains a network of its own; leave out network=, or use 'standard'")
+        return replace(self, **self.with_own_network)
+
+    def hidden_widths(self, dim: int) -> Sequence[int]:
+        return self.hidden(dim) if callable(self.hidden) else self.hidden
 
 
 def _own_width(dim: int) -> int:
     return min(max(dim, 8), 512)
 
 
+def _flow_widths(dim: int) -> Sequence[int]:
+    return [min(192, max(64, 8 * dim))] * 3
+
+
 def _one_more(dim: int) -> int:
     return min(dim, 1024) + 1
 
 
-# Learned features and potentials improve a map in ways that the validation's linear slices do not see.
+# Learned features improve a map in ways that the validation's linear slices do not see.
 _UNSEEN_GAINS = Stopping(tolerance=0.2, least_gain=0.0)
 _PAPER = Method(
     name="paper",
     coordinates=PlainTranslator,
-    coordinates_for_own_network=BareTranslator,
+    with_own_network={"coordinates": BareTranslator},
     network=paper_network,
     hidden=(1024, 1024),
     batch_size=2048,
@@ -130,14 +150,13 @@ _PAPER = Method(
 _PAPER_GENERATOR = replace(
     _PAPER,
     coordinates=PlainGenerator,
-    coordinates_for_own_network=BareGenerator,
+    with_own_network={"coordinates": BareGenerator},
     network=paper_generator,
     hidden=(256, 512, 1024),
 )
 _STANDARD = Method(
     name="standard",
     coordinates=TranslatorCoordinates,
-    coordinates_for_own_network=TranslatorCoordinates,
     network=smooth_network,
     hidden=(256, 256),
     penalty=Displacement(0.01, 0.001),
@@ -158,44 +177,59 @@ _OPTIMAL = replace(
     _STANDARD,
     name="optimal",
     coordinates=PotentialCoordinates,
-    coordinates_for_own_network=None,
+    with_own_network=None,
     network=Potential,
-    hidden=(64, 64),
-    penalty=SemiDual(10.0, 0.3),
-    adam=Adam(7e-3, (0.9, 0.99)),
-    batch_size=256,
-    steps=4000,
-    stopping=_UNSEEN_GAINS,
+    hidden=(128, 64),
+    teaching=Teaching(steps=6000, block=1024, rounds=4, keep=1.0, blur=0.25),
+    penalty=SemiDual(10.0, 3.0),
+    adam=Adam(1e-3, (0.9, 0.99)),
+    batch_size=512,
+    steps=2000,
+    stopping=Stopping(patience=3),
     with_features={},
 )
 
 
 _START = BestOf([GaussianStage, ShiftStage, None, NormalScoresStage])
 _MIXTURE = BestOf([MixtureStage, partial(NormalScoresStage, MixtureStage, of_source=False)])
-_FINISH = BestOf([partial(SpreadStage, ColumnStage), BestOf([None, SpreadStage], 0.02), None], margin=0.25)
+_FINISH = BestOf([partial(SpreadStage, ColumnStage), RoundingStage, BestOf([None, SpreadStage], 0.02), None], 0.25)
 
-_CHAIN = Method(
-    name="chain",
-    before=(_START,),
-    coordinates=SubspaceCoordinates,
-    coordinates_for_own_network=whole_width,
-    network=smooth_network,
-    hidden=(128, 128),
-    after=(SlicedStage, _FINISH),
-    penalty=Displacement(0.03, 0.01),
-    num_slices=256,
-    momentum=0.9,
-    batch_size=512,
-    steps=1500,
-    validation=0.2,
-    stopping=Stopping(discrepancy, "val_discrepancy", tolerance=0.03, patience=3, least_progress=0.02, averaging=0.98),
-    with_features={
+_BY_DISCREPANCY = Stopping(
+    discrepancy, "val_discrepancy", tolerance=0.03, patience=3, least_progress=0.02, averaging=0.98
+)
+# A network that is no velocity field starts at zero, and leaves more for the sliced steps to do.
+UNTAUGHT: Mapping[str, Any] = {
+    "coordinates": SubspaceCoordinates,
+    "network": smooth_network,
+    "teaching": None,
+    "after": (SlicedStage, _FINISH),
+    "penalty": Displacement(0.03, 0.01),
+    "steps": 1500,
+    "validation": 0.2,
+    "with_features": {
         "network": unnormalised_network,
         "adam": Adam(2e-3, (0.5, 0.99)),
-        "stopping": Stopping(discrepancy, "val_discrepancy", tolerance=0.03, patience=15, averaging=0.99),
+        "stopping": replace(_BY_DISCREPANCY, patience=15, least_progress=0.0, averaging=0.99),
         "batch_size": 256,
         "steps": 7000,
     },
+}
+_CHAIN = Method(
+    name="chain",
+    before=(_START,),
+    coordinates=FlowCoordinates,
+    network=FlowNetwork,
+    hidden=_flow_widths,
+    teaching=Teaching(),
+    stand_in=SLICED_STEPS,
+    after=(partial(SlicedStage, least_gain=0.25), _FINISH),
+    num_slices=256,
+    momentum=0.9,
+    batch_size=512,
+    steps=800,
+    validation=0.15,
+    stopping=_BY_DISCREPANCY,
+    with_own_network={**UNTAUGHT, "coordinates": whole_width},
 )
 
 
@@ -209,11 +243,10 @@ TRANSLATOR_PRESETS = _by_name(
 """The translator's methods, by name. The first is the one that "auto" stands for."""
 
 GENERATOR_PRESETS = _by_name(
-    replace(_CHAIN, before=(_MIXTURE,), noise_dim=_one_more),
+    replace(_CHAIN, before=(_MIXTURE,), teaching=Teaching(keep=1.0), noise_dim=_one_more),
     replace(
         _STANDARD,
         coordinates=GeneratorCoordinates,
-        coordinates_for_own_network=GeneratorCoordinates,
         noise_dim=_own_width,
         penalty=None,
         slicer="learned",

@@ -3,6 +3,8 @@
 import math
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +17,16 @@ from sw_lightning._common.checks import Array, as_tensor, check_count
 from sw_lightning._common.modes import in_eval_mode
 from sw_lightning._common.names import ordered_rows
 from sw_lightning._common.numerics import clipped, full_precision, tame_padding
-from sw_lightning.formats import migrate_network_weights
+from sw_lightning._common.progress import showing_progress
+from sw_lightning.formats import migrate_network_weights, widths_of_untaught_chain
 from sw_lightning.loss import LossRecord
 from sw_lightning.modules._base import CloudPair, SWModule
 from sw_lightning.modules._best_weights import BestWeights, Validation
-from sw_lightning.modules._coordinates import NetworkStage
+from sw_lightning.modules._coordinates import FLOW_MATCHING, NetworkStage
 from sw_lightning.modules._fitting import Examples, StageFitter, of_all_ranks, read_loader
-from sw_lightning.modules._methods import Method, find_method
+from sw_lightning.modules._methods import UNTAUGHT, Method, find_method
 from sw_lightning.modules._optimizers import UNIT_RATE
+from sw_lightning.modules._teaching import Teacher
 from sw_lightning.rates import ConstantRate, RateRule
 from sw_lightning.slicers import Slicer
 from sw_lightning.stages import Batch, Chain, LimitsStage, Step
@@ -75,32 +79,33 @@ class NetworkModule(SWModule):
             self._own_objects.append("network")
         if self.presets.get(method.name) != method:
             self._own_objects.append("preset")
-        self.method = method.for_slicer(self.loss.slicer)
+        self._preset = method
+        self.method = (method if network is None else method.for_own_network()).for_slicer(self.loss.slicer)
         self.dim = dim
         self.columns: list[str] | None = None
         self.limits: Tensor | None = None
         self.table_schema: dict[str, Any] | None = None
         self._patience = patience
-        hidden = self.method.hidden if hidden is None else hidden
+        hidden = self.method.hidden_widths(dim) if hidden is None else hidden
         name = None if preset is None or "preset" in self._own_objects else method.name
         self._keep_settings(dim=dim, hidden=hidden, preset=name, patience=patience)
         self.register_load_state_dict_pre_hook(_migrate)
         self.register_load_state_dict_post_hook(_place_stages)
 
     def _build(self, input_dim: int, network: nn.Module | None, first_steps: Sequence[Step] = ()) -> None:
-        method = self.method
-        if (make_coordinates := method.coordinates if network is None else method.coordinates_for_own_network) is None:
-            raise ValueError(
-                f"preset={method.name!r} trains a network of its own; leave out network=, or use 'standard'"
-            )
         self._input_dim = input_dim
-        self.before = Chain([*first_steps, *method.before])
-        self.after = Chain(method.after)
-        self.coordinates = make_coordinates(input_dim, self.dim)
+        self.before = Chain([*first_steps, *self.method.before])
+        self.after = Chain(self.method.after)
+        self._build_network(network)
+
+    def _build_network(self, network: nn.Module | None) -> None:
+        method = self.method
+        self.coordinates = method.coordinates(self._input_dim, self.dim)
         inputs, outputs = self.coordinates.widths
         self.network = method.network([inputs, *self.hparams["hidden"], outputs]) if network is None else network
         is_validated = method.validation or self._patience is not None
         self.best_weights = BestWeights(self.network, method.stopping) if is_validated else None
+        self.teacher = None if method.teaching is None else Teacher(self.network)
         if self.coordinates.checks_width:
             self.loss.slicer.prepare(outputs)
 
@@ -140,10 +145,24 @@ class NetworkModule(SWModule):
     def chain(self) -> Chain:
         """The whole map as plain stages, with the weights that this mode uses. It shares them with the module."""
         limits = [] if self.training or self.limits is None else [LimitsStage(self.limits)]
-        return Chain(fitted=[*self.before, self.network_stage(), *self.after, *limits])
+        return Chain(fitted=[*self.up_to_network(), *self.after, *limits])
 
-    def network_stage(self) -> NetworkStage:
-        return NetworkStage(self.coordinates, self._network_in_use())
+    def up_to_network(self) -> Chain:
+        """The stages before the network, and the network unless it was left out."""
+        if self.is_network_left_out:
+            return Chain(fitted=self.before)
+        taught = self.teacher.network if self.teacher and FLOW_MATCHING in self._progress.seconds else None
+        return Chain(fitted=[*self.before, NetworkStage(self.coordinates, self._network_in_use(), taught)])
+
+    @property
+    def is_network_left_out(self) -> bool:
+        """Whether validation rows preferred the method's ``stand_in``, which then begins the stages ``after``."""
+        return self.teacher is not None and self.teacher.is_left_out
+
+    @property
+    def without_network(self) -> Chain | None:
+        """After a fit in this process, the map that the method's ``stand_in`` gave. It is a baseline."""
+        return self._session.without_network
 
     def _network_in_use(self) -> nn.Module:
         live = self.training or self._session.is_measuring
@@ -152,7 +171,8 @@ class NetworkModule(SWModule):
         return self.best_weights.network
 
     def forward(self, inputs: Tensor, context: Tensor | None = None) -> Tensor:
-        outputs = self.after(self.coordinates(self.before(inputs, context), self._network_in_use()))
+        rows = self.before(inputs, context)
+        outputs = self.after(rows if self.is_network_left_out else self.coordinates(rows, self._network_in_use()))
         return outputs if self.training else clipped(outputs, self.limits)
 
     def _given(self, batch: Any) -> Batch:
@@ -182,6 +202,8 @@ class NetworkModule(SWModule):
         return rows.flatten(1) if self.coordinates.checks_width else rows
 
     def _standard(self, batch: Any) -> Batch:
+        if self._session.pool is not None and batch is self._session.batch:
+            return self._session.pool.batch(self._session.prepared_at)
         return self.coordinates.standard(self.before.advance(self.with_inputs(self._checked(batch))))
 
     def clouds(self, batch: Any) -> CloudPair:
@@ -218,8 +240,13 @@ class NetworkModule(SWModule):
 
     def _prepare(self, batch: Any) -> None:
         if self._session.prepared_at < 0:
-            self._begin(batch)
+            with self._showing_progress():
+                self._begin(batch)
         super()._prepare(batch)
+
+    def _showing_progress(self) -> AbstractContextManager[None]:
+        bar = self.trainer.progress_bar_callback
+        return showing_progress(getattr(bar, "is_enabled", False) and self.trainer.is_global_zero)
 
     def _begin(self, batch: Any) -> None:
         session = self._session
@@ -227,13 +254,13 @@ class NetworkModule(SWModule):
         session.examples = self._examples(batch)
         self._checked(session.examples.whole.each(lambda rows: rows[:1]))
         fitter = StageFitter(self, session.examples)
-        self.after.forget()
-        names = list(self._progress.seconds)
-        for name in names[names.index(NetworkStage.name) + 1 :] if NetworkStage.name in names else []:
-            del self._progress.seconds[name]
+        fitter.forget_end()
         if not self.coordinates.fitted:
             fitter.fit_start()
         self.coordinates.read_buffers()
+        if self.teacher is not None:
+            own_rows = len(self._given(batch).target)
+            session.pool = fitter.teach(sum(size for (size,) in group.gather_integers([own_rows], self.device)))
         session.validation = self._validation(fitter)
         session.timed_at = time.perf_counter()
         if self.global_step == 0 and self.best_weights is not None:
@@ -277,7 +304,7 @@ class NetworkModule(SWModule):
         StageFitter(self, Examples(whole, whole)).fit_start()
 
     def _weights(self) -> dict[str, Tensor]:
-        fitted = ("before.", "coordinates.", "best_weights.", "after.")
+        fitted = ("before.", "coordinates.", "best_weights.", "teacher.", "after.")
         return {name: value for name, value in super()._weights().items() if not name.startswith(fitted)}
 
     def _validate(self, step: int) -> None:
@@ -307,12 +334,13 @@ class NetworkModule(SWModule):
         fitter.count_seconds({NetworkStage.name: time.perf_counter() - session.timed_at})
         self._progress.finished_within = self.trainer.max_steps if last else None
         if last:  # and not at the end of training, since Lightning writes the last checkpoint before that
-            fitter.fit_end()
+            with self._showing_progress():
+                fitter.fit_end()
         session.timed_at = time.perf_counter()
 
     def on_train_end(self) -> None:
         super().on_train_end()
-        self._session.validation = None
+        self._session.validation = self._session.pool = None
 
     def teardown(self, stage: str) -> None:
         super().teardown(stage)
@@ -369,6 +397,12 @@ class NetworkModule(SWModule):
 
 
 def _migrate(module: NetworkModule, state: dict[str, Any], prefix: str, *_: object) -> None:
+    if module.teacher is not None and (hidden := widths_of_untaught_chain(state, prefix)):
+        module.method = replace(module._preset, **UNTAUGHT).for_slicer(module.loss.slicer)
+        module.hparams["hidden"] = hidden
+        module.after = Chain(module.method.after)
+        module._build_network(None)
+        module.to(module.device, module.dtype).train(module.training)
     migrate_network_weights(state, prefix, module.state_dict(prefix=prefix))
 
 

@@ -1,10 +1,10 @@
 """The paper's networks have no closed-form start, and the loss sees their outputs as they are."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from sw_lightning._common.numerics import mean_variance
-from sw_lightning.modules._coordinates import Coordinates
+from sw_lightning.modules._coordinates import Coordinates, Network
 from sw_lightning.stages import Batch
 
 
@@ -16,15 +16,15 @@ class BareGenerator(Coordinates):
     def fit(self, rows: Batch) -> None:
         self.fitted.fill_(1)
 
-    def moved(self, standard: Tensor, network: nn.Module) -> Tensor:
+    def moved(self, standard: Tensor, network: Network) -> Tensor:
         return network(standard)
 
-    def trained_rows(self, standard: Tensor, network: nn.Module) -> Tensor:
+    def trained_rows(self, standard: Tensor, network: Network) -> Tensor:
         return network(standard)
 
 
 class BareTranslator(BareGenerator):
-    def moved(self, standard: Tensor, network: nn.Module) -> Tensor:
+    def moved(self, standard: Tensor, network: Network) -> Tensor:
         return standard + network(standard)
 
 
@@ -43,7 +43,7 @@ class PlainGenerator(BareGenerator):
         self.unit.fill_(mean_variance(rows.target) ** 0.5 or 1.0)
         self.centre.copy_(rows.target.float().mean(0))
 
-    def moved(self, standard: Tensor, network: nn.Module) -> Tensor:
+    def moved(self, standard: Tensor, network: Network) -> Tensor:
         return torch.addcmul(self.centre, network(standard), self.unit)
 
 
@@ -63,8 +63,8 @@ class PlainTranslator(PlainGenerator):
         self.input_unit.fill_(mean_variance(source) ** 0.5 or 1.0)
         self.centre.copy_(source.mean(0))
 
-    def moved(self, standard: Tensor, network: nn.Module) -> Tensor:
+    def moved(self, standard: Tensor, network: Network) -> Tensor:
         return torch.addcmul(standard, self.trained_rows(standard, network), self.unit)
 
-    def trained_rows(self, standard: Tensor, network: nn.Module) -> Tensor:
+    def trained_rows(self, standard: Tensor, network: Network) -> Tensor:
         return network((standard - self.centre) / self.input_unit)

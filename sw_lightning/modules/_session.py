@@ -10,6 +10,8 @@ from torch.optim import Optimizer
 
 from sw_lightning.modules._best_weights import Validation
 from sw_lightning.modules._fitting import Examples
+from sw_lightning.modules._teaching import Pool
+from sw_lightning.stages import Chain
 
 _WATCHED_AT_FIRST = 50
 _LATER_GAP = 10
@@ -75,6 +77,8 @@ class Session:
     in_lockstep: bool = False
     examples: Examples | None = None
     validation: Validation | None = None
+    pool: Pool | None = None
+    without_network: Chain | None = None
     watches: dict[str, ShuffleWatch] = field(
         default_factory=lambda: {name: ShuffleWatch(name) for name in ("source", "target")}
     )

@@ -32,6 +32,7 @@ from sw_lightning.callbacks import DistanceMonitor, ESSFCallback
 from sw_lightning.color import Look
 from sw_lightning.datamodules import CloudsDataModule, _clouds
 from sw_lightning.modules import _session
+from sw_lightning.modules._networks import FlowNetwork
 from sw_lightning.pictures import PCAEncoder
 from sw_lightning.slicers import slicer_names
 from sw_lightning.transport import _line
@@ -111,7 +112,7 @@ def step_costs():
         modules["learned"] = ResidualTranslator(6, [8, 8], preset="auto", slicer="learned")
         modules["optimal"] = ResidualTranslator(6, [8, 8], preset="optimal")
         modules["generator"] = SWGenerator(6, [8, 8], preset="auto")
-    costs = {"bare": steady_step(sim, Stranger(ResidualTranslator(6, preset="auto").network, torch.nn.MSELoss()))}
+    costs = {"bare": steady_step(sim, Stranger(FlowNetwork([6, 64, 64, 64, 6]), torch.nn.MSELoss()))}
     costs["seeded"] = steady_step(sim, Stranger(torch.nn.Linear(6, 6), SlicedWassersteinLoss(seed=0, lockstep=True)))
     generator = modules.pop("generator", None)
     costs |= {name: steady_step(sim, module, ESSFCallback()) for name, module in modules.items()}

@@ -1,7 +1,6 @@
 """The default method: stages that validation rows choose, around a network in the leading components."""
 
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import pytest
@@ -15,8 +14,8 @@ from sw_lightning import GaussianMap, ResidualTranslator, SWGenerator, c2st
 from sw_lightning.callbacks import ESSFCallback
 from sw_lightning.datamodules import CloudsDataModule
 from sw_lightning.metrics import column_errors
+from sw_lightning.modules import Teaching
 from sw_lightning.slicers import slicer_names
-from sw_lightning.stages import SlicedStage
 from sw_lightning.trained import export
 
 
@@ -34,23 +33,48 @@ def fitted(x, y, steps=1, **settings):
     return module.eval()
 
 
-def test_each_stage_earns_its_place_on_two_humps():
+def test_flow_matching_parts_two_humps_and_the_whole_chain_matches_them():
     (x, y), (new, real) = humps(1500), humps(1500, seed=1)
+    module, linear = fitted(x, y, 150), GaussianMap(x, y)(new)
     with torch.no_grad():
-        traced = fitted(x, y, 300).chain().trace(new)
-    between = {name: (rows[:, 0].abs() < 1).float().mean() for name, rows in traced.items()}
-    linear = wasserstein_distance(GaussianMap(x, y)(new)[:, 0], real[:, 0])
-    assert (
-        max(between["sliced steps"], between["network"]) < 0.3 * (GaussianMap(x, y)(new)[:, 0].abs() < 1).float().mean()
-    )
-    assert wasserstein_distance(traced["sliced steps"][:, 0], real[:, 0]) < 0.25 * linear
+        taught = module.coordinates(module.before(new), module.teacher.network)
+    assert (taught[:, 0].abs() < 1).float().mean() < 0.4 * (linear[:, 0].abs() < 1).float().mean()
+    errors = [wasserstein_distance(rows[:, 0], real[:, 0]) for rows in (module.predict(new), linear)]
+    assert errors[0] < 0.25 * errors[1]
 
 
-def test_the_network_moves_only_the_leading_components():
+def test_the_network_moves_the_leading_components_and_only_stretches_the_remainder():
     x, y = (cloud * torch.arange(1, 101) ** -0.7 for cloud in humps(400, 100))
     module = fitted(x, y, 5).train()
-    change = (module.coordinates(x, module.network) - x).detach()
-    assert 8 <= torch.linalg.matrix_rank(change, rtol=1e-3) <= 400 // 25
+    scores, remainder, _ = module.coordinates._parts(x)
+    new_scores, new_remainder, _ = module.coordinates._parts(module.coordinates(x, module.network).detach())
+    assert 8 <= torch.linalg.matrix_rank(new_scores - scores, rtol=1e-3) <= 800 // 25
+    assert torch.cosine_similarity(remainder, new_remainder).min() > 0.9999
+    assert not torch.allclose(remainder, new_remainder, atol=1e-3)
+
+
+def test_an_untaught_network_loses_to_the_sliced_steps_and_is_left_out():
+    x, y = humps(1000)
+    module = ResidualTranslator(4, preset=replace(ResidualTranslator.presets["chain"], teaching=Teaching(steps=1)))
+    trainer(max_steps=1).fit(module, CloudsDataModule(x, y))
+    assert module.is_network_left_out and "network" not in module.eval().chain().trace(x)
+    (fresh := ResidualTranslator(4, preset="chain")).load_state_dict(module.state_dict())
+    assert torch.equal(fresh.predict(x), module.predict(x))
+    assert (module.predict(x)[:, 0].abs() < 1).float().mean() < 0.1
+
+
+@pytest.mark.parametrize("lr", ["auto", 0.01])
+def test_a_multiplier_is_announced_only_where_it_changes_the_weights(lr, caplog):
+    def weights(*callbacks):
+        torch.manual_seed(0)
+        module = ResidualTranslator(12, [8], preset="standard", lr=lr, seed=0)
+        trainer(max_steps=8, callbacks=list(callbacks)).fit(module, CloudsDataModule(*humps(200, 12)))
+        return module.network[-1].weight.detach()
+
+    with caplog.at_level("INFO"):
+        is_changed = not torch.allclose(weights(ESSFCallback()), weights(), rtol=1e-3, atol=1e-7)
+    assert is_changed == ("is multiplied by" in caplog.text) == (lr != "auto")
+    assert ("measured curvature" in caplog.text) == (lr == "auto")
 
 
 def test_heavy_tails_counts_and_zeros_come_out_as_the_targets():
@@ -126,14 +150,15 @@ def test_every_slicer_trains_the_network(slicer):
     x, y = humps(40, 40)
     module = ResidualTranslator(40, [8], preset="chain", slicer=slicer)
     trainer(max_steps=2).fit(module, DataLoader(TensorDataset(x, y), 20, shuffle=True))
-    assert module.network[-1].weight.any() and module.predict(x).isfinite().all()
+    assert not torch.equal(module.network.last.weight, module.teacher.network.last.weight)
+    assert module.predict(x).isfinite().all()
 
 
 def test_resuming_is_exact_and_the_export_is_the_whole_chain(tmp_path):
     x, y = humps(400, 12)
     y[:, 3] = (2 * y[:, 3]).round()
 
-    brief = replace(chain := ResidualTranslator.presets["chain"], after=[partial(SlicedStage, 8), chain.after[1]])
+    brief = replace(ResidualTranslator.presets["chain"], teaching=Teaching(steps=60), stand_in=())
 
     def run(**resume):
         torch.manual_seed(0)
@@ -146,7 +171,7 @@ def test_resuming_is_exact_and_the_export_is_the_whole_chain(tmp_path):
         return module
 
     unbroken = run()
-    assert [stage.name for stage in unbroken.after] == ["sliced steps", "column maps"]
+    assert [stage.name for stage in unbroken.chain()][-1] == "column maps" and not unbroken.is_network_left_out
     torch.testing.assert_close(
         run(ckpt_path=tmp_path / "step=55.ckpt").state_dict(), unbroken.state_dict(), rtol=0, atol=0
     )

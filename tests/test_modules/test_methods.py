@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from sw_lightning import ResidualTranslator, SWGenerator
 from sw_lightning.datamodules import CloudsDataModule
-from sw_lightning.modules import GENERATOR_PRESETS, TRANSLATOR_PRESETS, Stopping
+from sw_lightning.modules import GENERATOR_PRESETS, TRANSLATOR_PRESETS, Stopping, Teaching
 from sw_lightning.stages import Batch
 
 PAPER, STANDARD = TRANSLATOR_PRESETS["paper"], TRANSLATOR_PRESETS["standard"]
@@ -20,11 +20,14 @@ Y = (Z + 1.5 * torch.tanh(3 * Z)) * torch.tensor([1, 2, 4]) + 3
 WITHOUT = {
     "start": {"coordinates": PAPER.coordinates},
     "generator's start": {"coordinates": GENERATOR_PRESETS["paper"].coordinates},
-    "units": {"coordinates": PAPER.coordinates_for_own_network},
-    "generator's units": {"coordinates": GENERATOR_PRESETS["paper"].coordinates_for_own_network},
+    "units": PAPER.with_own_network,
+    "generator's units": GENERATOR_PRESETS["paper"].with_own_network,
     "layer norm": {"network": STANDARD.with_features["network"]},
     "batch norm": {"network": STANDARD.network},
     "spread at the start": {"network": PAPER.network},
+    "teaching": {"teaching": None},
+    "refreshing": {"teaching": Teaching(keep=1.0)},
+    "blur": {"teaching": Teaching(blur=0.0)},
     "penalty": {"penalty": None},
     "momentum": {"momentum": 0.0},
     "slices": {"num_slices": 50},
@@ -35,7 +38,7 @@ WITHOUT = {
     "settings for features": {"with_features": {}},
 }
 PARTS = [
-    *((ResidualTranslator, "chain", part) for part in ("penalty", "momentum", "slices")),
+    *((ResidualTranslator, "chain", part) for part in ("teaching", "refreshing", "blur", "momentum", "slices")),
     *(
         (ResidualTranslator, "standard", part)
         for part in ("start", "layer norm", "penalty", "momentum", "slices", "validation")
@@ -58,7 +61,7 @@ PARTS = [
 def outputs(kind, preset, part=None):
     torch.manual_seed(0)
     x, y = X.repeat(1, 3) + torch.randn(400, 9), Y.repeat(1, 3) + torch.randn(400, 9)
-    module = kind(9, [8, 8], preset=replace(kind.presets[preset], **WITHOUT.get(part, {})), seed=0)
+    module = kind(9, [8, 8], preset=replace(kind.presets[preset], stand_in=(), **WITHOUT.get(part, {})), seed=0)
     trainer(max_steps=4).fit(module, CloudsDataModule(None if kind is SWGenerator else x, y, batch_size=32))
     return module.train()(module.example_inputs(5).normal_(generator=torch.Generator().manual_seed(0))).detach()
 
@@ -99,9 +102,7 @@ def test_the_semi_dual_alone_moves_the_map_towards_the_optimal_one():
     assert (module(X) - best).square().mean() < 0.75 * before
 
 
-@pytest.mark.parametrize(
-    ("preset", "slicer", "kept"), [("standard", "sw", 0), ("standard", "learned", 1), ("optimal", "sw", 1)]
-)
+@pytest.mark.parametrize(("preset", "slicer", "kept"), [("standard", "sw", 0), ("standard", "learned", 1)])
 def test_a_slightly_worse_score_wins_only_where_gains_may_be_unseen(preset, slicer, kept):
     module, scores = ResidualTranslator(3, [4], preset=preset, slicer=slicer), iter([1.0, 1.1])
     module.method = replace(

@@ -42,7 +42,8 @@ def test_each_preset_beats_the_closed_form_in_any_units(kind):
     scales, offsets = torch.tensor([1e-3, 1, 1e4]), torch.tensor([0, -5, 1.7e9])
     (x, y), (new, real) = bent(3000), bent(2000, seed=1)
     data = CloudsDataModule(None if kind == "generator" else x * scales + offsets, y * scales + offsets, batch_size=128)
-    trainer(max_steps=700, callbacks=[ESSFCallback()]).fit(module := KINDS[kind](64, seed=0), data)
+    steps = 200 if kind == "optimal" else 700
+    trainer(max_steps=steps, callbacks=[ESSFCallback()]).fit(module := KINDS[kind](64, seed=0), data)
     made = ((module.sample(2000) if kind == "generator" else module.predict(new * scales + offsets)) - offsets) / scales
     closed = GaussianMap(x, y)(new)
     ratios = column_errors(made, real) / column_errors(closed, real)
