@@ -19,7 +19,7 @@ from sw_lightning.callbacks._terms import Term, reached_leaves, reported_term
 from sw_lightning.callbacks._watch import Watch, agreed_terms
 from sw_lightning.loss import LossRecord, SlicedWassersteinLoss
 from sw_lightning.modules import SWModule
-from sw_lightning.rates import innermost
+from sw_lightning.rates import CurvatureRate, innermost
 
 # A young network's curvature changes fastest.
 _EARLY_LOOKS = (10, 25)
@@ -110,7 +110,9 @@ class OwnRate(Strategy):
 
     def announce(self, has_found: bool, problem: str | None) -> None:
         optimizer = self.trainer.optimizers[0]
-        if has_found and is_sgd(optimizer):
+        if has_found and isinstance(self.module.controller.rule, CurvatureRate):
+            verdict.say_found(self.watch, "The learning rate comes from the measured curvature, and needs no factor.")
+        elif has_found and is_sgd(optimizer):
             verdict.say_found(self.watch, f"The rate is multiplied by {self.watch.factor():.3g}.")
         elif has_found:
             verdict.say_found(self.watch, f"{type(optimizer).__name__} cancels that factor, so its rate is left alone.")
