@@ -5,7 +5,6 @@ import os
 import re
 import signal
 import subprocess
-import sys
 import tempfile
 import uuid
 from collections.abc import Sequence
@@ -20,9 +19,9 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch.nn.parallel import DistributedDataParallel
-from tqdm.auto import tqdm
 
 from sw_lightning._common.checks import check_count
+from sw_lightning._common.progress import bar, showing_progress
 from sw_lightning._runs import _cluster as cluster
 from sw_lightning._runs._arguments import chosen_device
 from sw_lightning._runs._logging import logger_maker
@@ -169,7 +168,8 @@ def train(
     check_count("--steps", settings.steps or 0)
     callbacks = [*callbacks, _Progress()] if progress else callbacks
     if run is None:
-        fit(trainer := bare_trainer(settings, callbacks, None), module, data)
+        with showing_progress(progress and is_first_rank()):
+            fit(trainer := bare_trainer(settings, callbacks, None), module, data)
         return trainer
     make_logger = logger_maker(run.settings["logger"])
     checkpoint = None
@@ -190,7 +190,8 @@ def train(
     )
     if finished_at is not None:  # validation ended it, and the run was then killed while it wrote its results
         trainer.fit_loop.epoch_loop.max_steps = finished_at
-    fit(trainer, module, data, checkpoint)
+    with showing_progress(progress and is_first_rank()):
+        fit(trainer, module, data, checkpoint)
     return trainer
 
 
@@ -248,13 +249,7 @@ class _Progress(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         if self._bar is None:  # after the first batch's messages
-            self._bar = tqdm(
-                total=trainer.max_steps,
-                initial=trainer.global_step,
-                unit="step",
-                disable=not trainer.is_global_zero,
-                mininterval=0.2 if sys.stderr.isatty() else 10,
-            )
+            self._bar = bar("SW training", total=trainer.max_steps, initial=trainer.global_step, unit="step")
         if self._bar.update(trainer.global_step - self._bar.n):
             metrics = trainer.callback_metrics
             self._bar.set_postfix(

@@ -8,13 +8,14 @@ from torch import Tensor
 
 from sw_lightning._common.figures import principal_plane, thinned
 from sw_lightning._common.numerics import clipped
+from sw_lightning._common.progress import tracked
 from sw_lightning._common.random import derived_generator, sample_rows, seeded
 from sw_lightning.comparison import with_classes
 from sw_lightning.estimators._data import TrainingData
 from sw_lightning.metrics import Quality, apart, baselines, c2st, column_errors, kept_share, quality
 from sw_lightning.modules import ResidualTranslator, SWGenerator
 from sw_lightning.reports import Report, StageResult, before_and_after
-from sw_lightning.stages import Batch, SharesStage, SlicedMap, far_values, thinning
+from sw_lightning.stages import Batch, SharesStage, SlicedMap, far_values, thinning, unlike_planes
 from sw_lightning.tables import drawn_classes
 
 # Maps that are the same still differ by this many deviations, which can move a classifier's accuracy.
@@ -37,8 +38,8 @@ def measured(data: TrainingData, module: ResidualTranslator | SWGenerator) -> Re
     traced = {name: rows.cpu() for name, rows in module.chain().trace(held.source, held.source_context).items()}
     *_, outputs = traced.values()
     if module.kept_step == 0:
-        del traced["network"]
-    lines = {"model": outputs, **_baselines(data, module, inputs)}
+        traced.pop("network", None)
+    lines = {"model": outputs, **_baselines(data, module, held)}
 
     notes = _far_value_notes(data, bool(module.method.before))
     if data.missing:
@@ -66,21 +67,19 @@ def measured(data: TrainingData, module: ResidualTranslator | SWGenerator) -> Re
 
     known: list[tuple[Tensor, Quality]] = []
 
-    def measure(rows: Tensor) -> Quality:
+    def measure(rows: Tensor, brief: bool = False) -> Quality:
         for other, line in known:
             if ((other - rows).abs() <= _ROUNDING * target.std(0, correction=0)).all():
                 return line
-        known.append((rows, quality(rows[ours], target[theirs], None if data.source is None else inputs[ours])))
+        known.append((rows, quality(rows[ours], target[theirs], data.source and inputs[ours], brief=brief)))
         return known[-1][1]
 
-    qualities = {name: measure(rows) for name, rows in lines.items()}
+    qualities = {name: measure(rows) for name, rows in tracked("report", lines.items())}
     if len(real_rows):
         qualities["real_rows"] = quality(real_rows[: int(ours.sum())], target[theirs])
-    stages = [
-        StageResult(name, round(seconds, 1), measure(clipped(traced[name], module.limits)) if name in traced else None)
-        for name, seconds in module.stage_seconds.items()
-    ]
-    points = _who_changed(data, lines, qualities) or _plain_points(inputs if data.source else None, outputs, target)
+    after = {name: measure(clipped(rows, module.limits), True) for name, rows in tracked("stages", traced.items())}
+    stages = [StageResult(name, round(seconds, 1), after.get(name)) for name, seconds in module.stage_seconds.items()]
+    points = _who_changed(data, lines, qualities) or _plain_points(data, lines["gaussian_map"], outputs)
     worst = int(column_errors(outputs[ours], target[theirs]).argmax())
     return Report(qualities, stages, data.schema.names[worst], module.kept_step, notes, points, checks)
 
@@ -95,25 +94,30 @@ def _held_out(data: TrainingData, module: ResidualTranslator | SWGenerator) -> B
     return Batch(inputs, target, None, None, *contexts).each(lambda part: part.to(module.device))
 
 
-def _baselines(data: TrainingData, module: ResidualTranslator | SWGenerator, inputs: Tensor) -> dict[str, Tensor]:
+def _baselines(data: TrainingData, module: ResidualTranslator | SWGenerator, held: Batch) -> dict[str, Tensor]:
     """They are rounded and bounded as the model is, or that alone would put it ahead."""
     source = data.source and data.source.train
+    inputs = held.source.cpu()
     lines = dict(baselines(source, data.target.train, None if source is None else inputs, len(inputs)))
     unchanged = {"real_rows": lines.pop("real_rows")}
     if source is not None:
         unchanged["start"] = inputs
+    if module.without_network is not None:
+        lines["sliced_map"] = module.without_network.to(module.device)(held.source, held.source_context).cpu()
+    elif source is not None:
         lines["sliced_map"] = SlicedMap(source, data.target.train)(inputs)
     return {name: clipped(rows, module.limits) for name, rows in lines.items()} | unchanged
 
 
-def _plain_points(inputs: Tensor | None, outputs: Tensor, target: Tensor) -> dict[str, np.ndarray]:
-    if inputs is None:
-        clouds = {"generated": outputs, "target": target}
-        plane = principal_plane(target)
-    else:
-        clouds = {"source": inputs, "translated": outputs, "target": target}
-        plane = principal_plane(inputs, target)
-    return {name: (thinned(rows) @ plane).numpy() for name, rows in clouds.items()}
+def _plain_points(data: TrainingData, before: Tensor, outputs: Tensor) -> dict[str, np.ndarray]:
+    """The first plane is the principal one. The others show what the Gaussian map, ``before``, does not match."""
+    target = data.target.held_out
+    clouds = {"Gaussian map": before, "generated" if data.source is None else "translated": outputs, "target": target}
+    planes = [principal_plane(*(split.held_out for split in data.splits.values()))]
+    if target.shape[1] > 2:
+        planes += unlike_planes(before, data.target.train)
+    clouds = clouds if data.source is None else {"source": data.source.held_out} | clouds
+    return {name: (thinned(rows) @ torch.cat(planes, dim=1)).numpy() for name, rows in clouds.items()}
 
 
 def _who_changed(

@@ -17,6 +17,7 @@ from sklearn.utils.validation import check_is_fitted
 from sw_lightning._common.checks import check_count
 from sw_lightning._common.modes import in_eval_mode
 from sw_lightning._common.names import is_frame
+from sw_lightning._common.progress import showing_progress
 from sw_lightning._common.settings import converted, listed
 from sw_lightning._runs._arguments import check_fits, loss_arguments, optimizer_arguments
 from sw_lightning._runs._cluster import is_launched
@@ -56,7 +57,9 @@ class NetworkEstimator(NetworkSettings, Estimator):
         method = self._method()
         if not isinstance(self.preset, Method):
             resolved.preset = method.name
-        defaults = {"slicer": method.slicer, "batch_size": method.batch_size, "hidden": method.hidden}
+        defaults: dict[str, Any] = {"slicer": method.slicer, "batch_size": method.batch_size}
+        if not callable(method.hidden):
+            defaults["hidden"] = method.hidden
         # Where validation rows decide, no number stands in the settings: a given one would be obeyed.
         if method.stopping.patience is None:
             defaults["steps"] = method.steps
@@ -75,8 +78,9 @@ class NetworkEstimator(NetworkSettings, Estimator):
         It seeds torch. ``arguments`` go to the module, and replace the estimator's.
         """
         resolved: Any = self.resolve_defaults()
-        widths = [dim, *resolved.hidden, dim]
-        check_fits(f"--hidden {list(resolved.hidden)}", 4 * sum(a * b for a, b in pairwise(widths)))
+        hidden = self._method().hidden_widths(dim) if resolved.hidden is None else resolved.hidden
+        widths = [dim, *hidden, dim]
+        check_fits(f"--hidden {list(hidden)}", 4 * sum(a * b for a, b in pairwise(widths)))
         check_fits(f"--batch-size {resolved.batch_size}", 4 * resolved.batch_size // self.devices * sum(widths[1:]))
         settings = loss_arguments(resolved) | optimizer_arguments(resolved, nesterov=True) | self._module_arguments()
         settings |= {"preset": resolved.preset, "patience": self.patience}
@@ -85,7 +89,7 @@ class NetworkEstimator(NetworkSettings, Estimator):
         if self.optimizer and self.lr == "auto":
             settings["schedule"] = True
         torch.default_generator.manual_seed(self.seed)
-        return self.module_type(dim, resolved.hidden, **settings | arguments)
+        return self.module_type(dim, hidden, **settings | arguments)
 
     def _module_arguments(self) -> dict[str, Any]:
         raise NotImplementedError
@@ -128,7 +132,8 @@ class NetworkEstimator(NetworkSettings, Estimator):
             module.columns = data.schema.columns
             module.limits = data.schema.limits
             module.table_schema = asdict(data.schema)
-            monitor = DistanceMonitor(data.source and data.source.held_out, data.target.held_out, data.target.train)
+            rows = data.source and data.source.held_out, data.target.held_out, data.target.train
+            monitor = DistanceMonitor(*rows, every_n_epochs=1)
             callbacks = [monitor, *callbacks] if self.no_essf else [ESSFCallback(), monitor, *callbacks]
             job = partial(train, module, loaders, steps, callbacks, run, resolved.eval_every, self.progress)
             threads = torch.get_num_threads()
@@ -144,9 +149,11 @@ class NetworkEstimator(NetworkSettings, Estimator):
             if trainer.global_step < trainer.max_steps:
                 say(f"Stopped at step {trainer.global_step}, as validation had stopped improving.")
             results = {"demo_data": data.is_demo, "kinds": data.schema.all_kinds, **rate_results(module, trainer)}
+            started = time.perf_counter()
             results |= monitor.measure(module)
-            with in_eval_mode(module):
+            with in_eval_mode(module), showing_progress(self.progress):
                 self.report_ = measured(data, module)
+            results["phase_seconds"] = module.stage_seconds | {"report": time.perf_counter() - started}
             for logger in trainer.loggers:
                 self.report_.log(logger, trainer.global_step)
         return resolved.flags(), results | self.report_.summary()

@@ -87,8 +87,11 @@ def column_errors(x: Array, y: Array) -> Tensor:
     return wasserstein_1d(x.T, y.T, p=1) / spreads.clamp_min(1e-300)
 
 
-def quality(outputs: Array, target: Array, inputs: Array | None = None) -> Quality:
-    """Measure ``outputs`` (n, d) against ``target`` (m, d). ``inputs`` (n, d) are the rows that were translated."""
+def quality(outputs: Array, target: Array, inputs: Array | None = None, *, brief: bool = False) -> Quality:
+    """Measure ``outputs`` (n, d) against ``target`` (m, d). ``inputs`` (n, d) are the rows that were translated.
+
+    ``brief`` leaves out the classifier that sees the plain columns, which takes most of the time.
+    """
     outputs = as_points("outputs", outputs).cpu()
     target = as_points("target", target).cpu()
     x, y = (sample_rows(rows, _MOST_ROWS, derived_generator("monitor")) for rows in (outputs, target))
@@ -100,8 +103,10 @@ def quality(outputs: Array, target: Array, inputs: Array | None = None) -> Quali
     for name, metric in metrics.items():
         metric.update(x, y)
         figures[name] = metric.compute().item()
-    if (components := c2st(x, y)) and (columns := c2st(x, y, features="columns")):
-        figures |= {"c2st_components": components.value, "c2st_columns": columns.value}
+    if components := c2st(x, y):
+        figures["c2st_components"] = components.value
+    if components and not brief and (columns := c2st(x, y, features="columns")):
+        figures["c2st_columns"] = columns.value
         figures |= zip(("c2st", "c2st_low", "c2st_high"), max(components, columns), strict=False)
     if inputs is not None:
         moves = (outputs - as_points("inputs", inputs).cpu()).double().norm(dim=1)

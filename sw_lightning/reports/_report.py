@@ -74,7 +74,7 @@ class Report:
         worst_column_name: The column that is furthest from the target's.
         kept_step: The step whose weights validation chose.
         notes: What else the user should know, such as values that lie far from the others.
-        points: Some rows of each cloud in the principal plane, by name, for ``plot``.
+        points: Some rows of each cloud, by name, with two columns for each plane that ``plot`` shows.
         checks: For a generator, the share of its rows that are "copied", and the "copied_floor" of real rows. A table
             with other columns or gaps adds "c2st_all_columns", and its baseline "c2st_independent_columns".
     """
@@ -102,7 +102,12 @@ class Report:
             return "\n".join([*lines, "No rows were held out, so nothing was measured."])
         if model.w2 is not None and model.c2st is None:
             lines.append("A classifier's accuracy needs 30 held-out rows of each cloud; --held-out keeps more.")
-        if self.kept_step == 0:
+        kept = {stage.name: stage.quality is not None for stage in self.stages}
+        if kept.get("flow matching") is False:
+            lines.append("The validation rows preferred a map without the network, so it is left out.")
+        elif self.kept_step == 0 and "flow matching" in kept:
+            lines.append("SW training did not help on the validation rows, so the weights of flow matching are kept.")
+        elif self.kept_step == 0:
             lines.append("The network did not improve on its start for the validation rows, so it is left out.")
         for name, measures in self.worse_than.items():
             *others, last = (_MEASURES[measure] for measure in measures)
@@ -134,9 +139,10 @@ class Report:
         stages = {}
         before = self.qualities.get("start", Quality())
         for name, seconds, after in self.stages:
-            gain = f"{100 * (before.c2st - after.c2st):+.1f}" if after and before.c2st and after.c2st else None
+            earlier, later = before.c2st_components, after and after.c2st_components
+            gain = f"{100 * (earlier - later):+.1f}" if earlier and later else None
             stages[name] = {
-                "C2ST": _cell(Quality(c2st=after.c2st), "c2st", ".1%") if after else "not kept",
+                "C2ST on components": _cell(after, "c2st_components", ".1%") if after else "not kept",
                 "points gained": gain,
                 "displacement": after and _cell(after, "displacement", ".4g"),
                 "seconds": f"{seconds:.1f}",
@@ -155,16 +161,20 @@ class Report:
         return "\n".join([*(table.to_html(index=False) for table in self._tables()), *verdict])
 
     def plot(self) -> "Figure":
-        """A matplotlib figure of the clouds in their principal plane, and of each line's C2ST with its interval.
+        """A matplotlib figure of the clouds, and of each line's C2ST with its interval.
 
+        It shows the principal plane, and the planes in which the Gaussian map is furthest from the target.
         If rows have labels or batches, it shows them before and after instead, coloured by each of those.
         """
         if "before" in self.points:
             return _labelled_clouds(self.points)
-        figure = new_figure(3.2 * len(self.points) + 4.4, 3.3)
-        clouds, bars = figure.subfigures(1, 2, squeeze=False, width_ratios=[3.2 * len(self.points) + 0.01, 4.4])[0]
-        if self.points:
-            draw_clouds(clouds, {literal(name): torch.from_numpy(rows) for name, rows in self.points.items()})
+        planes = max((rows.shape[1] // 2 for rows in self.points.values()), default=0)
+        figure = new_figure(2.8 * len(self.points) + 4.4, 2.8 * max(1, planes) + 0.4)
+        clouds, bars = figure.subfigures(1, 2, squeeze=False, width_ratios=[2.8 * len(self.points) + 0.01, 4.4])[0]
+        for plane, row in enumerate(clouds.subfigures(planes, 1, squeeze=False)[:, 0] if planes else []):
+            columns = slice(2 * plane, 2 * plane + 2)
+            draw_clouds(row, {literal(name): torch.from_numpy(rows[:, columns]) for name, rows in self.points.items()})
+            row.supylabel("largest difference in shape" if plane else "principal plane", fontsize="medium")
         axes = bars.subplots()
         for name, one in reversed(self._in_order().items()):
             if one.c2st is not None:
@@ -228,6 +238,10 @@ class Report:
             and (name == "model" or measure in ("c2st", "w2", "sw2", "worst_column", "displacement"))
         }
         logger.log_metrics(values, step)
+        phases = [self.qualities.get("start"), *(stage.quality for stage in self.stages)]
+        for place, line in enumerate(filter(None, phases)):
+            figures = {"phases/w2": line.w2, "phases/c2st": line.c2st_components}
+            logger.log_metrics({name: value for name, value in figures.items() if value is not None}, place)
         if add_text := getattr(getattr(logger, "experiment", None), "add_text", None):
             add_text("report", "\n".join(f"    {line}" for line in str(self).splitlines()), step)
         logger.finalize("success")
