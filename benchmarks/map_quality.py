@@ -19,6 +19,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from _common import in_parallel, parser, print_table
+from _flow_matching import ot_cfm
 from PIL import Image
 from torch import Tensor
 from torch.nn.functional import interpolate
@@ -26,17 +27,21 @@ from torch.nn.functional import interpolate
 from sw_lightning import GaussianMap, ResidualTranslator, load
 from sw_lightning._common.figures import labelled_grid
 from sw_lightning._common.paths import cache_folder, replacing
-from sw_lightning.datamodules import open_labelled
-from sw_lightning.metrics import baselines
+from sw_lightning.datamodules import CloudsDataModule, FFHQLatentsDataModule, Split, open_labelled
+from sw_lightning.metrics import baselines, quality
 from sw_lightning.pictures import PCAEncoder
 from sw_lightning.recipes import ffhq_generate, ffhq_translate
 
 TASKS = {
     "a2c": "Faces, adult to child",
     "m2f": "Faces, male to female",
+    "demo": "The demo, male to female",
     "cells": "Cells, day 2 to 4",
+    "cells-600": "600 of those cells a side",
+    "cells-50": "50 of those cells a side",
     "clothes": "Clothes",
     "clothes-learned": "Clothes, --slicer learned",
+    "clothes-maxksw": "Clothes, --slicer maxksw",
     "resnet": "ResNet-18 features, vehicles to animals",
     "lognormal": "Log-normal columns",
     "generate": "Generating clothes",
@@ -94,7 +99,25 @@ def known_pairs(folder: Path, dim: int, count: int, seed: int) -> tuple[Tensor, 
     return x.detach(), torch.autograd.grad(potential(1) + potential(2), x)[0]
 
 
-def run(folder: Path, picture: Path | None, extra: tuple[str, ...], task: str, seed: int) -> dict[str, float]:
+def peer_figures(flags: dict[object, object], seconds: float) -> dict[str, float]:
+    """OT-CFM's C2ST on the rows of a run with these flags."""
+    held_out = float(str(flags.get("--held-out", 1 / 7)))
+    if "--target" in flags:
+        paths = [flags.get(name) and str(flags[name]) for name in ("--source", "--target")]
+        data = CloudsDataModule(*paths, held_out=held_out)  # type: ignore[arg-type]
+    else:
+        folder = str(flags["--data"]) if "--data" in flags else None
+        data = FFHQLatentsDataModule(folder, str(flags.get("--task", "m2f")), demo="clusters", held_out=held_out)
+    data.setup()
+    target = data.target
+    source = data.source or Split(torch.randn_like(target.train), torch.randn_like(target.held_out))
+    line = quality(ot_cfm(source.train, target.train, source.held_out, seconds), target.held_out)
+    return {"ot_cfm": 100 * (line.c2st_components or 0), "ot_cfm columns": 100 * (line.c2st_columns or 0)}
+
+
+def run(
+    folder: Path, picture: Path | None, peer_seconds: float, extra: tuple[str, ...], task: str, seed: int
+) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as name, contextlib.redirect_stdout(io.StringIO()):
         out = Path(name)
 
@@ -113,15 +136,14 @@ def run(folder: Path, picture: Path | None, extra: tuple[str, ...], task: str, s
             flags = [*files(source=source, target=(target := (target - centre) / spread)), "--preset", "optimal"]
         elif kind in ("a2c", "m2f"):
             flags = ["--data", folder / "face_latents", "--task", kind, "--held-out", HELD_OUT]
+        elif kind == "demo":
+            flags = []
         elif kind == "cells":
-            flags = [
-                "--source",
-                folder / "cells/day_2.npy",
-                "--target",
-                folder / "cells/day_4.npy",
-                "--held-out",
-                HELD_OUT,
-            ]
+            source, target = (torch.from_numpy(np.load(folder / f"cells/day_{day}.npy")) for day in (2, 4))
+            # Every row that a small task leaves out judges it.
+            held_out = 1 - int(variant) / 2100 if variant else HELD_OUT
+            most = 2100 if variant else None
+            flags = [*files(source=source[:most], target=target[:most]), "--held-out", held_out]
         elif kind == "resnet":
             rows, is_source = resnet_features(folder)
             flags = [*files(source=rows[is_source], target=rows[~is_source]), "--held-out", HELD_OUT]
@@ -150,6 +172,9 @@ def run(folder: Path, picture: Path | None, extra: tuple[str, ...], task: str, s
             found[f"stage {stage['name']} seconds"] = stage["seconds"]
             if stage["quality"]:
                 found[f"stage {stage['name']}"] = 100 * stage["quality"]["c2st_components"]
+        found["fit seconds"] = sum(stage["seconds"] for stage in summary["stages"])
+        if peer_seconds and kind != "known" and seed == 0 and not (variant and kind == "clothes"):
+            found |= peer_figures(dict(zip(flags[::2], flags[1::2], strict=False)), peer_seconds)
         if kind == "known":
             inputs, optimal = known_pairs(folder, int(variant), 10_000, 3)
             model = load(out / "run")
@@ -159,7 +184,7 @@ def run(folder: Path, picture: Path | None, extra: tuple[str, ...], task: str, s
             errors = {
                 name: 100 * (rows - (optimal - centre) / spread).square().mean().item() for name, rows in made.items()
             }
-            found = {name: found[name] for name in ("seconds", "kept_step")} | errors
+            found = {name: found[name] for name in ("seconds", "fit seconds", "kept_step")} | errors
         elif kind == "generate":
             held = torch.zeros(len(rows), dtype=torch.bool).index_fill_(
                 0, torch.from_numpy(np.load(out / "run/held_out.npz")["target"]), True
@@ -184,8 +209,9 @@ def main() -> None:
     flags.add_argument("--tasks", choices=TASKS, nargs="+", default=list(TASKS))
     flags.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     flags.add_argument("--picture", type=Path, help="where to save the generator's first samples beside the baseline's")
+    flags.add_argument("--peer-seconds", type=float, default=40, help="of CPU time for OT-CFM, with seed 0; 0 skips it")
     options, extra = flags.parse_known_args()
-    shared = (options.data, options.picture, ("--accelerator", options.device, *extra))
+    shared = (options.data, options.picture, options.peer_seconds, ("--accelerator", options.device, *extra))
     results = in_parallel(
         run, [(*shared, task, seed) for seed, task in product(options.seeds, options.tasks)], options.workers
     )
@@ -198,16 +224,22 @@ def main() -> None:
         return " / ".join(both)
 
     lines = {"untranslated": "Untranslated", "mean_shift": "Mean shift", "gaussian_map": "Gaussian map"}
-    lines |= {"gaussian_mixture": "Mixture", "sliced_map": "SlicedMap", "model": "Ours", "real_rows": "Real rows"}
+    lines |= {
+        "gaussian_mixture": "Mixture",
+        "sliced_map": "SlicedMap",
+        "ot_cfm": "OT-CFM",
+        "model": "Ours",
+        "real_rows": "Real rows",
+    }
     print_table(
-        ["Task", *lines.values(), "Ours, each seed", "Displacement", "Seconds"],
+        ["Task", *lines.values(), "Ours, each seed", "Displacement", "Seconds to fit"],
         (
             [
                 TASKS[task],
                 *(median(task, name) for name in lines),
                 ", ".join(f"{value:.1f}" for value in column(task, "model")),
                 statistics.median(column(task, "moved")) if column(task, "moved") else "",
-                median(task, "seconds"),
+                median(task, "fit seconds"),
             ]
             for task in options.tasks
         ),
