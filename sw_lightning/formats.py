@@ -5,6 +5,7 @@ No other file knows that there are older formats.
 
 import json
 import re
+import zipfile
 from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -57,6 +58,7 @@ class Record:
     Attributes:
         inputs: A digest of each input's contents, by its flag.
         written: The files that the run wrote, relative to its folder.
+        data: Those of them that may hold or show rows of the user's data. The others can be shared without the data.
         columns: The features' names.
         picture_shape: (C, H, W), if the run encoded pictures.
         job: The cluster job and command that began it.
@@ -66,6 +68,7 @@ class Record:
     format: int = FORMAT
     inputs: dict[str, str] = field(default_factory=dict)
     written: list[str] = field(default_factory=list)
+    data: list[str] = field(default_factory=list)
     columns: list[str] | None = None
     picture_shape: list[int] | None = None
     job: list[str] | None = None
@@ -234,6 +237,9 @@ def migrate_checkpoint(checkpoint: State) -> None:
 def read_checkpoint(path: Path) -> dict[str, Any]:
     """A run's checkpoint, in the present format. Nothing but tensors and plain values is unpickled."""
     try:
+        with zipfile.ZipFile(path) as archive:  # torch does not read the checksums
+            if (member := archive.testzip()) is not None:
+                raise ValueError(f"the checksum of {member} is wrong")
         checkpoint = torch.load(path, map_location="cpu", weights_only=True)
         migrate_checkpoint(checkpoint)
     except _LaterFormatError:

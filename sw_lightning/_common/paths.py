@@ -3,6 +3,7 @@
 import csv
 import lzma
 import os
+import uuid
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -56,7 +57,7 @@ def cache_folder() -> Path:
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a path beside ``path``, with the same suffix, which takes its place once the block has succeeded."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".partial-{path.name}")
+    partial = path.with_name(f".partial-{uuid.uuid4().hex[:8]}-{path.name}")  # two writers must not share one
     try:
         yield partial
         with partial.open("r+b") as written:

@@ -5,6 +5,7 @@ import io
 import json
 import math
 import os
+import tempfile
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -26,6 +27,7 @@ from sw_lightning._runs._messages import is_first_rank, say
 from sw_lightning.formats import (
     CHECKPOINT,
     CONFIG,
+    DECODER,
     FORMAT,
     RECORD,
     SUMMARY,
@@ -44,7 +46,9 @@ if TYPE_CHECKING:
 FOLDER_VARIABLE = "SW_LIGHTNING_RUN_FOLDER"
 """Lightning starts the other ranks with the same command line, and they find the first rank's folder here."""
 
-_LOGS = ("tensorboard/events.out.tfevents.*", "tensorboard/hparams.yaml", "csv/metrics.csv", "csv/hparams.yaml")
+# Loggers and Lightning name these themselves, so they are claimed once they have appeared.
+_LOGS = ("tensorboard/events.out.tfevents.*", "*/hparams.yaml", "csv/metrics.csv", "checkpoints/hpc_ckpt_*.ckpt")
+_MODEL_FILES = (CONFIG, SUMMARY, CHECKPOINT, DECODER)
 
 
 class Run:
@@ -84,6 +88,7 @@ class Run:
         self._can_resume = resume is not None
         self._started = time.perf_counter()
         self._lock: FileLock | None = None
+        self._foreign_logs: set[str] = set()
 
         out = out or (None if is_first_rank() else os.environ.get(FOLDER_VARIABLE))
         known = [Path(out).expanduser()] if out else _numbered_folders(recipe)
@@ -139,8 +144,7 @@ class Run:
     def _earlier_files(self) -> list[Path]:
         if (record := read_record(self.folder)) is None:
             return []
-        logs = [path for pattern in (*_LOGS, "checkpoints/hpc_ckpt_*.ckpt") for path in self.folder.glob(pattern)]
-        paths = [*(self.folder / name for name in (*record.written, RECORD)), *logs]
+        paths = [self.folder / name for name in (*record.written, RECORD)]
         return [
             path for path in paths if path.is_file() and path.parent.resolve().is_relative_to(self.folder.resolve())
         ]
@@ -164,12 +168,41 @@ class Run:
             for subfolder in {path.parent for path in earlier} - {self.folder}:
                 with suppress(OSError):  # it still holds files of the user's
                     subfolder.rmdir()
+        self._foreign_logs = self._logs() - set(self.record.written)
         self._save_record()
         self.save_text(CONFIG, config_text(self.recipe, self.settings))
+
+    def _logs(self) -> set[str]:
+        return {path.relative_to(self.folder).as_posix() for pattern in _LOGS for path in self.folder.glob(pattern)}
+
+    def claim_logs(self) -> None:
+        if is_first_rank() and (new := self._logs() - self._foreign_logs - set(self.record.written)):
+            self.record.written += sorted(new)
+            self._save_record()
+
+    @contextmanager
+    def all_at_once(self) -> Iterator[None]:
+        """In place of ``begin``. What the block saves replaces an earlier run only once all of it has been written."""
+        folder = self.folder
+        nearest = next(path for path in (folder, *folder.parents) if path.exists())
+        with tempfile.TemporaryDirectory(prefix=".partial-", dir=nearest) as name:
+            self.folder = Path(name)
+            try:
+                yield
+            finally:
+                self.folder = folder
+            written = self.record.written
+            self.record.written = []
+            self.begin()
+            self.claim(*written)
+            for file in written:
+                (self.folder / file).parent.mkdir(exist_ok=True)
+                Path(name, file).replace(self.folder / file)
 
     def finish(self, data: str, results: Mapping[str, Any], report: str | None = None) -> None:
         """Write the summary, and report. With no ``report``, each figure is shown beside its start."""
         summary = summary_of(self.recipe, data, results, self.record.columns, self._started, self.settings)
+        self.claim_logs()
         self.save_json(SUMMARY, summary)
         if report is None:
             changed = [name for name in results if f"{name}_start" in results]
@@ -180,6 +213,8 @@ class Run:
         say(f"Finished in {summary['seconds']:g} s. The results are in {self.folder}")
 
     def _save_record(self) -> None:
+        own = (*_MODEL_FILES, *self._logs())
+        self.record.data = [name for name in self.record.written if name not in own or "tfevents" in name]
         with replacing(self.folder / RECORD) as partial:
             partial.write_text(json.dumps(asdict(self.record), indent=2) + "\n", encoding="utf-8")
 
@@ -232,6 +267,9 @@ class Run:
         torch.save(checkpoint, contents := io.BytesIO())  # torch would hide a full disk behind an error of its own
         with self.writing(CHECKPOINT) as partial:
             partial.write_bytes(contents.getbuffer())
+            # A summary marks a finished run, and describes the checkpoint that is being replaced.
+            (self.folder / SUMMARY).unlink(missing_ok=True)
+        self.claim_logs()
 
 
 def summary_of(

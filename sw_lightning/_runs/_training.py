@@ -191,7 +191,11 @@ def train(
     if finished_at is not None:  # validation ended it, and the run was then killed while it wrote its results
         trainer.fit_loop.epoch_loop.max_steps = finished_at
     with showing_progress(progress and is_first_rank()):
-        fit(trainer, module, data, checkpoint)
+        try:
+            fit(trainer, module, data, checkpoint)
+        finally:
+            with suppress(OSError):  # a full disk must not hide the error that ended the fit
+                run.claim_logs()
     return trainer
 
 

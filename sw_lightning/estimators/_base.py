@@ -84,10 +84,17 @@ class Estimator(BaseEstimator):
     def write(self, run: Run) -> None:
         run.settings = self.summary_.get("settings") or self.flags()
         run.record.columns = self.schema_.columns
-        run.begin()
-        run.save_checkpoint(self.module_.as_checkpoint())
-        self.save_report(run)
-        run.save_json(SUMMARY, self.summary_)
+        with run.all_at_once():
+            run.save_checkpoint(self.module_.as_checkpoint())
+            self.save_report(run)
+            run.save_json(SUMMARY, self.summary_)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle is for sharing the model, so it leaves out the rows that the report's picture shows."""
+        state = dict(super().__getstate__())
+        if state.get("report_") is not None:
+            state["report_"] = replace(state["report_"], points={})
+        return state
 
     def save_report(self, run: Run) -> None:
         if self.report_ is not None and self.report_.points:

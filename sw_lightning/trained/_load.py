@@ -49,7 +49,7 @@ def load(run: FileName, preset: Method | None = None) -> Model:
         a ``HarmonizingMap``, or a flow with its ``particles``.
 
     Raises:
-        ValueError: If the folder holds no run, the run trains no model, or its checkpoint is missing or damaged.
+        ValueError: If the folder holds no run, or the run trains no model, is unfinished or is damaged.
     """
     return model_of(open_run(run), preset)
 
@@ -59,6 +59,8 @@ def model_of(run: StoredRun, preset: Method | None = None) -> Model:
         raise ValueError(f"{run.folder} is a run of {run.recipe}, which trains no model")
     if not (path := run.folder / CHECKPOINT).exists():
         raise ValueError(f"{path} is missing, so the run stopped before its first checkpoint; finish it with --resume")
+    if not run.summary:
+        raise ValueError(f"the run in {run.folder} did not finish; finish it by repeating its command with --resume")
     checkpoint = read_checkpoint(path)
     settings = dict(checkpoint["hyper_parameters"])
     state = checkpoint["state_dict"]
