@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from sw_lightning._common.checks import check_count
 from sw_lightning._common.paths import FileName
-from sw_lightning.files import ColumnChoice, Rows, picture_files, read_pictures, read_rows
+from sw_lightning.files import ColumnChoice, Rows, picture_files, read_pictures, read_rows, tidy_labels
 from sw_lightning.labelled import Labelled
 
 
@@ -187,5 +187,5 @@ class ImageFolderDataModule(LabelledDataModule):
 
 
 def _folder_labels(files: Sequence[Path]) -> np.ndarray:
-    """The class of each of a folder's ``picture_files``: its subfolder's name in lower case, or "unlabelled"."""
-    return np.array([path.parts[0].lower() if len(path.parts) > 1 else "unlabelled" for path in files])
+    """The class of each of a folder's ``picture_files``: its subfolder's name, or "unlabelled"."""
+    return tidy_labels(np.array([path.parts[0] if len(path.parts) > 1 else "unlabelled" for path in files]), len(files))

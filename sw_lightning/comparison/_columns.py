@@ -10,7 +10,7 @@ from torch import Tensor
 from sw_lightning._common.names import Names, folded
 from sw_lightning._common.numerics import commonest_first
 from sw_lightning.files import ColumnChoice, Rows, texts_of
-from sw_lightning.tables import PASSING_KINDS, coded, coding_of, other_kinds
+from sw_lightning.tables import PASSING_KINDS, classes_of, coded, coding_of, other_kinds, stated_kinds
 
 _SHOWN_CLASSES = 12
 
@@ -20,13 +20,16 @@ def shared_classes(
 ) -> tuple[dict[str, np.ndarray], list[str]]:
     """The class of each pooled row in every other column that both tables have, and the names of the rest.
 
-    A missing value is a class of its own, and times are cut into bins. Ids and free text are among the rest.
+    A missing value is a class of its own. Ids and free text are among the rest. So are times, in which any two periods
+    differ, unless their kind is stated; they are then cut into bins.
     """
     sides: dict[str, list[tuple[str, str, list[str]]]] = {}
     for rows, indices in reversed(list(zip(sets, sampled, strict=True))):
         for index, kind in other_kinds(rows, choice).items():
             assert rows.table is not None
             name = Names(rows.table.columns).title(index)
+            if kind == "time" and index not in stated_kinds(choice, Names(rows.table.columns)):
+                kind = "id"
             sides.setdefault(folded(name), []).insert(
                 0, (name, kind, texts_of(rows.table.iloc[indices.numpy(), index]))
             )
@@ -39,8 +42,11 @@ def shared_classes(
             rest.append(name)
             continue
         cells = [cell for _, _, side in columns for cell in side]
+        if "category" in kinds:
+            classes[name] = coded(cells, {"classes": classes_of(*(side for _, _, side in columns))})
+            continue
         try:
-            classes[name] = coded(cells, coding_of(name, "category" if "category" in kinds else min(kinds), cells))
+            classes[name] = coded(cells, coding_of(name, min(kinds), cells))
         except ValueError:  # times that are written in two ways
             rest.append(name)
     return classes, rest

@@ -1,5 +1,6 @@
 """Are two unlabelled sets the same? If not, by how much do they differ, and where?"""
 
+import logging
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -21,7 +22,8 @@ from sw_lightning.loss import sliced_wasserstein
 from sw_lightning.metrics import Accuracy, c2st
 from sw_lightning.tables import filled, fit_imputer, read_clouds, warn_of_codes
 
-_MOST_ROWS = 50_000
+_MOST_VALUES = 2**24
+_LEAST_LIMIT = 50_000
 _MOST_MEMBERSHIPS = 2 * 10**9
 _TESTED_SLICES = 64
 _TESTED_AXES = 32
@@ -114,11 +116,12 @@ def compare(
     gives its largest and its mean statistic, and the least of their p-values is calibrated on the same permutations.
     So the test is exact, for independent rows.
 
-    A table's categories, times and gaps count in the test, and not in the distances, for which gaps are filled from
+    A table's categories and gaps count in the test, and not in the distances, for which gaps are filled from
     the pooled rows. A column that one set saved with fewer digits is rounded alike in the other.
 
     Args:
-        x: Shape (n, d), images, a DataFrame or a file. At most 50,000 random rows of each set are used.
+        x: Shape (n, d), images, a DataFrame or a file. A larger set is sampled, with a warning, to about 17 million
+            values or 500,000 rows, but never to under 50,000 rows.
         y: The same, with m rows. Named columns are matched by name.
         permutations: The number of random divisions of the pooled rows.
         num_slices: L, for ``sw2`` and ``floor``.
@@ -148,7 +151,10 @@ def compare_rows(
     """``compare`` for sets that have been read."""
     check_count("permutations", permutations)
     check_count("num_slices", num_slices)
-    sampled = [sample_rows(torch.arange(len(one.points)), _MOST_ROWS, derived_generator(seed, "rows")) for one in sets]
+    most = max(_LEAST_LIMIT, min(_MOST_VALUES // sets[0].points[0].numel(), _MOST_MEMBERSHIPS // (4 * permutations)))
+    if max(len(one.points) for one in sets) > most:
+        logging.getLogger("sw_lightning").warning(f"Comparing {most:,} random rows of each larger set.")
+    sampled = [sample_rows(torch.arange(len(one.points)), most, derived_generator(seed, "rows")) for one in sets]
     pooled = at_one_precision(*(one.points.flatten(1)[rows] for one, rows in zip(sets, sampled, strict=True)))
     n = len(sampled[0])
     if len(pooled) * permutations > _MOST_MEMBERSHIPS:

@@ -4,6 +4,7 @@ from sw_lightning._common.settings import ColumnChoice
 from sw_lightning.files._arrays import choose_points, is_anndata, read_arrays
 from sw_lightning.files._cells import (
     MISSING,
+    common_spellings,
     holds_numbers,
     is_missing,
     is_truth,

@@ -2,7 +2,8 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
 
@@ -12,6 +13,8 @@ import pandas as pd
 MISSING = ("", "nan", "na", "n/a", "#n/a", "null", "none", "<na>")
 _USUAL_MISSING = frozenset(("", "NA", "N/A", "null"))
 _JUDGED_CELLS = 200
+_LEAST_SPELT_ROWS = 4
+_LEAST_SPELT_FRACTION = 0.02
 _TRUTHS = {"true": "1", "false": "0"}
 _PLAIN = re.compile(r"[-+]?((\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?|inf(inity)?)", re.IGNORECASE)
 # Money, per cent and grouped digits. They mark a column as numbers, so that it is refused rather than left out.
@@ -109,8 +112,21 @@ def holds_numbers(column: pd.Series) -> bool:
     return is_numeric_column(islice(present, _JUDGED_CELLS))
 
 
+def common_spellings(counts: Mapping[str, int], key: Callable[[str], str]) -> set[str]:
+    """Those that share their ``key`` with another, where both are too common to be slips, as "AA" and "Aa" may be."""
+    groups = defaultdict(list)
+    for spelling in counts:
+        groups[key(spelling)].append(spelling)
+    found = set()
+    for spellings in groups.values():
+        least = max(_LEAST_SPELT_ROWS, _LEAST_SPELT_FRACTION * sum(counts[one] for one in spellings))
+        if len(common := [one for one in spellings if counts[one] >= least]) > 1:
+            found.update(common)
+    return found
+
+
 def tidy_labels(labels: np.ndarray, count: int) -> np.ndarray:
-    """One label for each of ``count`` rows. Text and bytes come back as stripped lower-case text.
+    """One label for each of ``count`` rows. Text is stripped, and is in lower case unless case tells classes apart.
 
     Raises:
         ValueError: If their shape is neither (count,) nor (count, 1).
@@ -123,7 +139,9 @@ def tidy_labels(labels: np.ndarray, count: int) -> np.ndarray:
     if labels.dtype.kind != "U":
         return labels
     names, codes = np.unique(labels, return_inverse=True)
-    return np.array([unicodedata.normalize("NFKC", name).strip().lower() for name in names])[codes]
+    stripped = np.array([unicodedata.normalize("NFKC", name).strip() for name in names])
+    distinct = common_spellings(Counter(stripped[codes].tolist()), str.lower)
+    return np.array([name if name in distinct else name.lower() for name in stripped])[codes]
 
 
 def plain_labels(labels: np.ndarray) -> np.ndarray:

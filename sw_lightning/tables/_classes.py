@@ -1,5 +1,6 @@
 """Columns that describe a row, such as its batch or its class, as the numbers of classes and back."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from sw_lightning._common.names import Names, folded, shortened
-from sw_lightning.files import MISSING, is_missing, number_in, texts_of
+from sw_lightning.files import MISSING, common_spellings, is_missing, number_in, texts_of
 from sw_lightning.tables._kinds import WHOLE_KINDS, decimals_of, seconds_of, time_format
 
 Coding = Mapping[str, Any]
@@ -58,10 +59,22 @@ def as_cells(values: Iterable[object]) -> list[str]:
     return ["" if entry is None else entry.decode() if isinstance(entry, bytes) else str(entry) for entry in entries]
 
 
-def classes_of(cells: Iterable[str]) -> list[str]:
-    """Each class in its first spelling, in sorted order."""
-    spellings = {class_key(cell): cell.strip() for cell in reversed(dict.fromkeys(cells))}
-    return [spellings[key] for key in sorted(spellings) if key]
+def classes_of(*sides: Iterable[str]) -> list[str]:
+    """Each class in its first spelling, in sorted order. Spellings that are each common in one side stay apart."""
+    counts = [Counter(map(str.strip, cells)) for cells in sides]
+    # Software writes 1 as 1.0 by itself, so that is never a difference.
+    distinct = {one for side in counts for one in common_spellings(side, class_key) if not number_in(one).is_integer()}
+    spellings = {class_key(cell): cell for side in reversed(counts) for cell in reversed(side)}
+    for key in set(map(class_key, distinct)):
+        del spellings[key]
+    return sorted(filter(class_key, {*spellings.values(), *distinct}), key=lambda one: (class_key(one), one))
+
+
+def _indices(cells: Any, classes: Sequence[str]) -> dict[str, int]:
+    """Of each distinct cell, found by its spelling or else by its ``class_key``."""
+    exact = {one: index for index, one in enumerate(classes)}
+    alike = {class_key(one): index for one, index in exact.items()}
+    return {cell: exact.get(cell.strip(), alike.get(class_key(cell), ABSENT)) for cell in set(cells)}
 
 
 def covariate_classes(names: Sequence[str], *sides: Any) -> dict[str, list[str] | None]:
@@ -69,11 +82,10 @@ def covariate_classes(names: Sequence[str], *sides: Any) -> dict[str, list[str] 
 
     Words are a category, and so are up to 12 different whole numbers.
     """
-    return {name: _kind_of(name, [cell for side in sides for cell in dict.fromkeys(side[name])]) for name in names}
+    return {name: _kind_of(name, classes_of(*(side[name] for side in sides))) for name in names}
 
 
-def _kind_of(name: str, cells: Iterable[str]) -> list[str] | None:
-    classes = classes_of(cells)
+def _kind_of(name: str, classes: list[str]) -> list[str] | None:
     values = np.array([number_in(one) for one in classes])
     if not classes:
         raise ValueError(f"the column {name} is empty; fill in some of it, or leave it out")
@@ -90,15 +102,17 @@ def _kind_of(name: str, cells: Iterable[str]) -> list[str] | None:
 
 def encoded(cells: Any, classes: Sequence[str] | None) -> Tensor:
     """Each cell's place among the ``classes``, or its number if those are None. A gap, or a new class, is NaN."""
-    places = {class_key(one): float(place) for place, one in enumerate(classes or [])}
-    values = {cell: number_in(cell) if classes is None else places.get(class_key(cell), np.nan) for cell in set(cells)}
+    if classes is None:
+        values = {cell: number_in(cell) for cell in set(cells)}
+    else:
+        values = {cell: np.nan if index == ABSENT else index for cell, index in _indices(cells, classes).items()}
     return torch.tensor([values[cell] for cell in cells], dtype=torch.float32).nan_to_num(np.nan, np.nan, np.nan)
 
 
 def as_classes(name: str, *sides: Any) -> tuple[list[str], list[Tensor]]:
     """The names of a column's classes, and each side's places among them. A number is cut into its thirds."""
-    classes = classes_of(cell for side in sides for cell in side)
-    if not classes or len(classes) > _MOST_CLASSES or covariate_classes([name], {name: classes})[name] is None:
+    classes = classes_of(*sides)
+    if not classes or len(classes) > _MOST_CLASSES or _kind_of(name, classes) is None:
         values = [encoded(side, None) for side in sides]
         cuts = torch.cat(values).nanquantile(torch.tensor([1 / 3, 2 / 3]))
         return ["low", "middle", "high"], [
@@ -138,8 +152,7 @@ def _ordered(cells: Sequence[str], coding: Coding) -> np.ndarray:
 def coded(cells: Sequence[str], coding: Coding) -> np.ndarray:
     """Each cell's class, or ``ABSENT``. A cut is a class of its own, an odd one, so that a common value stays exact."""
     if "classes" in coding:
-        places = {class_key(one): place for place, one in enumerate(coding["classes"])}
-        found = {cell: places.get(class_key(cell), ABSENT) for cell in set(cells)}
+        found = _indices(cells, coding["classes"])
         return np.array([found[cell] for cell in cells], np.int64)
     values = _ordered(cells, coding)
     return np.where(
