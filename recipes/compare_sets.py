@@ -85,7 +85,7 @@ def _read(options: flags.Compare) -> _Sets:
     elif any(map(is_folder, options.sets)):
         raise ValueError("only one of the sets is a folder of pictures; give two folders, or two files")
     else:
-        read = read_clouds(options.sets, converted(options, ColumnChoice), options.sets, uses_all_columns=True)
+        read = read_clouds(options.sets, converted(options, ColumnChoice), options.sets, purpose="compare")
         if (
             not all(looks_like_images(one.points.shape[1:]) for one in read)
             or read[0].points.shape[1:] != read[1].points.shape[1:]

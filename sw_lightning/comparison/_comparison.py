@@ -20,7 +20,7 @@ from sw_lightning.comparison._permutations import divisions, p_values, slice_sta
 from sw_lightning.files import ColumnChoice, Points, Rows
 from sw_lightning.loss import sliced_wasserstein
 from sw_lightning.metrics import Accuracy, c2st
-from sw_lightning.tables import filled, fit_imputer, read_clouds, warn_of_codes
+from sw_lightning.tables import filled, fit_imputer, read_clouds
 
 _MOST_VALUES = 2**24
 _LEAST_LIMIT = 50_000
@@ -135,7 +135,7 @@ def compare(
         ValueError: If a set is empty, an array is not finite, or their columns do not match.
     """
     roles = ("the first set", "the second set")
-    sets = read_clouds([x, y], choice or ColumnChoice(), roles, uses_all_columns=True, lenient=choice is None)
+    sets = read_clouds([x, y], choice or ColumnChoice(), roles, purpose="compare", lenient=choice is None)
     return compare_rows(sets, choice or ColumnChoice(), permutations, num_slices, raw_units, seed, names)
 
 
@@ -164,8 +164,6 @@ def compare_rows(
     titles = list(names or sets[0].columns or map(str, range(1, pooled.shape[1] + 1)))
     if len(titles) != pooled.shape[1]:
         raise ValueError(f"names has {len(titles)} entries, and the sets have {pooled.shape[1]} columns")
-    if sets[0].roles is None:  # a table's reader has warned
-        warn_of_codes(pooled, titles, "compare")
     classes, not_compared = shared_classes(sets, choice, sampled)
     observed = pooled
     gaps = {name: own.numpy() for name, own in zip(titles, pooled.isnan().T, strict=True) if own.any()}

@@ -62,7 +62,9 @@ class TrainingData:
         read = dict(
             zip(
                 clouds,
-                read_clouds(list(clouds.values()), choice, roles, uses_all_columns=is_generator, aside=keep),
+                read_clouds(
+                    list(clouds.values()), choice, roles, purpose="generate" if is_generator else "move", aside=keep
+                ),
                 strict=True,
             )
         )

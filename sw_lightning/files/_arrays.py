@@ -22,6 +22,8 @@ from sw_lightning._common.paths import first_line, from_extra
 MAX_ARRAY_BYTES = 8 * 2**30
 """The largest array that is read into memory."""
 
+_JUDGED_ROWS = 200
+_LEAST_STEPS = 50
 _SUFFIXES = (".npy", ".npz", ".pt", ".pth", ".safetensors")
 POINT_NAMES = ("points", "latents", "features", "images", "x", "data")
 _log = logging.getLogger("sw_lightning")
@@ -135,18 +137,34 @@ def choose_points(arrays: Mapping[str, np.ndarray], key: str | None, path: Path)
     raise ValueError(f"it holds the arrays {list(arrays)}; choose one, as in {path.name}:{next(iter(arrays), 'name')}")
 
 
-def to_points(array: np.ndarray, may_be_missing: bool = False) -> Tensor:
+def to_points(array: np.ndarray, may_be_missing: bool = False, names: Sequence[str] = ()) -> Tensor:
     """C-ordered float32 with the array's shape, finite but for any missing values. A vector is points on a line."""
     if array.dtype.kind not in "biuf":
         raise ValueError(f"it holds {array.dtype} values, where real numbers are needed")
     if array.ndim == 0 or array.size == 0:
         raise ValueError(f"it has shape {array.shape}, where one row for each point is needed")
+    if array.itemsize > 4 or array.dtype.kind in "iu":
+        _check_detail(array[:: -(-len(array) // _JUDGED_ROWS)], names)
     with np.errstate(over="ignore"):
         points = torch.from_numpy(np.require(array, np.float32, ["C", "W"]))
     # A finite sum clears every entry at once, with no mask as large as the data.
     if not points.sum().isfinite():
         check_finite("it", points.nan_to_num(0, math.inf, -math.inf) if may_be_missing else points)
     return points[:, None] if points.ndim == 1 else points
+
+
+def _check_detail(rows: np.ndarray, names: Sequence[str]) -> None:
+    """Models work in float32, whose seven digits may all go to a column's offset."""
+    rows = rows.reshape(len(rows), -1)
+    with np.errstate(all="ignore"):
+        low, high = (end.reduce(rows, axis=0).astype(float) for end in (np.fmin, np.fmax))
+        # The lower bound passes a constant that float64 has rounded.
+        lost = np.flatnonzero((high - low < _LEAST_STEPS * 2**-23 * abs(high)) & (high - low > 1e-13 * abs(high)))
+    for index in lost[:1]:
+        raise ValueError(
+            f"column {names[index] if names else index + 1} varies by only {high[index] - low[index]:.3g} around "
+            f"{high[index]:.6g}, which float32 cannot hold; subtract a constant from it in every table"
+        )
 
 
 def is_anndata(given: object) -> bool:

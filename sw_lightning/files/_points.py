@@ -39,6 +39,7 @@ class Rows(NamedTuple):
         key: The name of the array that held the points, if the file has named arrays.
         table: The whole table, an AnnData's ``obs``, or the vectors that lie beside an array. None if there is none.
         roles: What each column of ``table`` is for, if the points came from it.
+        choice: The choice of columns, with whatever was settled for the user.
     """
 
     points: Tensor
@@ -47,6 +48,7 @@ class Rows(NamedTuple):
     key: str | None = None
     table: pd.DataFrame | None = None
     roles: Roles | None = None
+    choice: ColumnChoice | None = None
 
 
 def read_points(name: FileName, *, flatten: bool = True, **choice: Any) -> Tensor:
@@ -87,6 +89,7 @@ def read_matched(
     roles: Sequence[str] = ("the source", "the target"),
     keys: Sequence[str] = (),
     reader: TableReader | None = None,
+    settle: Callable[[list[pd.DataFrame], ColumnChoice], ColumnChoice] | None = None,
 ) -> list[Rows]:
     """Read several clouds, with all columns in the first one's order: by name, or by position where there are no names.
 
@@ -97,6 +100,7 @@ def read_matched(
         roles: What errors call those that are no files.
         keys: The matrices of an AnnData to look for, before X.
         reader: Takes the place of the usual choice of a table's features.
+        settle: Sees all the tables first, and may add to the choice.
 
     Raises:
         ValueError: If a file cannot be read, or the names or the numbers of columns differ.
@@ -107,6 +111,8 @@ def read_matched(
     lenient = choice is None
     choice = choice or ColumnChoice()
     tables = [open_table(one, choice, title) for one, title in zip(given, titles, strict=True)]
+    if settle is not None and all(table is not None for table in tables):
+        choice = settle(tables, choice)
     lookups = [Names(table.columns) for table in tables if table is not None]
     ignored = listed(choice.ignore, [name for names in lookups for name in names.names])
     nowhere = [name for name in ignored if all(names.find(name) is None for names in lookups)]
@@ -192,16 +198,21 @@ def table_rows(
     by_number = chosen and all(map(str.isdecimal, chosen)) and not set(chosen) & set(names.names)
     columns = None if by_number else meaningful([names.names[index] for index in roles.features])
     labels = np.array(texts_of(table.iloc[:, roles.label]), str) if labelled else None
-    return _with_plain_labels(Rows(to_points(values, may_be_missing), columns, labels, None, table, roles))
+    points = to_points(values, may_be_missing, list(map(names.title, roles.features)))
+    return _with_plain_labels(Rows(points, columns, labels, None, table, roles, choice))
 
 
-def refuse_a_total(table: pd.DataFrame, values: np.ndarray) -> None:
-    """A text file's last row that is the sum of the others, and is far from them, was added by a spreadsheet."""
+def refuse_a_total(table: pd.DataFrame, values: np.ndarray, earlier: np.ndarray | None = None) -> None:
+    """A text file's last row that is the sum of the others, and is far from them, was added by a spreadsheet.
+
+    ``earlier`` holds the sums of any rows before these.
+    """
     if len(values) <= _LEAST_ROWS_OF_A_TOTAL or not table.attrs.get("runs_to_the_end"):
         return
     present = ~np.isnan(values[-1])
     last = values[-1, present]
-    if not np.allclose(np.nansum(values[:-1], 0)[present], last, rtol=1e-4, atol=0):
+    sums = np.nansum(values[:-1], 0) + (0 if earlier is None else earlier)
+    if not np.allclose(sums[present], last, rtol=1e-4, atol=0):
         return
     if (np.abs(last) > 3 * np.abs(np.nan_to_num(values[:-1, present]))).all(0).any():
         line = table.index[-1]

@@ -172,12 +172,12 @@ class HarmonizingMap(nn.Module):
     def moved(self, rows: Tensor, batches: Tensor, context: Tensor | None = None) -> Tensor:
         """The same, but quicker, and using the kept columns (n, k) where they are not NaN. A gap stays NaN."""
         device = self.centre.device
-        moved = rows.to(device, torch.float32, copy=True)
+        moved = rows.to(device, torch.promote_types(rows.dtype, torch.float32), copy=True)
         with full_precision(device):
             for number in batches.unique().tolist():
                 for own in (batches == number).nonzero()[:, 0].split(_ROWS_AT_ONCE):
                     given = None if context is None else context[own].to(device)
-                    moved[own] = self.schema.across_missing(moved[own], partial(self._of_batch, number, given), number)
+                    moved[own] = self.schema.moved(moved[own], partial(self._of_batch, number, given), number)
         return moved.to(rows.device)
 
     def _of_batch(self, number: int, context: Tensor | None, rows: Tensor) -> Tensor:

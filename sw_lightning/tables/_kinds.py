@@ -79,7 +79,7 @@ def other_kinds(rows: Rows, choice: ColumnChoice) -> dict[int, str]:
         return {}
     stated = {
         index: "category" if kind == "boolean" else kind
-        for index, kind in stated_kinds(choice, Names(rows.table.columns)).items()
+        for index, kind in stated_kinds(rows.choice or choice, Names(rows.table.columns)).items()
     }
     columns = zip(rows.roles.others, columns_of(rows.table[:_JUDGED_ROWS], rows.roles.others), strict=True)
     return {index: stated.get(index) or _kind_of_other(column) for index, column in columns}

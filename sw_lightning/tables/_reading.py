@@ -1,9 +1,9 @@
 """Reading tables that may have missing values and columns of words, and doubting what is probably no measurement."""
 
 import logging
-import re
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -24,14 +24,9 @@ from sw_lightning.files import (
     texts_of,
 )
 from sw_lightning.tables._classes import annotations, class_key
-from sw_lightning.tables._kinds import NUMERIC_KINDS, feature_names, infers_kinds, stated_kinds
+from sw_lightning.tables._kinds import NUMERIC_KINDS, infers_kinds, stated_kinds
+from sw_lightning.tables._measurements import Purpose, settled
 
-_LEAST_ROWS = 8
-_LEAST_VALUES = 20
-_JUDGED_ROWS = 2000
-_LONG_CODE_GAP = 2
-_LONG_CODE = re.compile(r"-?9{3,}(\.9+)?|-99")
-_SHORT_CODE = re.compile(r"0|-1|-9|99")
 _log = logging.getLogger("sw_lightning")
 
 
@@ -40,26 +35,25 @@ def read_clouds(
     choice: ColumnChoice,
     roles: Sequence[str],
     *,
-    uses_all_columns: bool = False,
+    purpose: Purpose = "move",
     lenient: bool = False,
     keys: Sequence[str] = (),
     aside: Sequence[str] = (),
 ) -> list[Rows]:
     """``read_matched`` for the estimators and ``compare``. Missing values, and the codes for them, are NaN.
 
-    The columns ``aside`` are no features of any table that has them.
+    The columns ``aside`` are no features of any table that has them. Nor are numbers that are no measurements.
     """
 
     def reader(table: pd.DataFrame, own: ColumnChoice, title: str) -> Rows:
         table = without_codes(table, own)
         own = replace(own, ignore=[*(own.ignore or ()), *annotations(table[:1], aside)])
         columns = assign_roles(table, own, lenient=lenient, stated=stated_features(table, own))
-        also_used = columns.others if uses_all_columns and infers_kinds(own) else []
-        rows = table_rows(table, columns, own, title, may_be_missing=True, also_used=also_used)
-        warn_of_codes(rows.points, feature_names(rows), title)
-        return rows
+        also_used = columns.others if purpose != "move" and infers_kinds(own) else []
+        return table_rows(table, columns, own, title, may_be_missing=True, also_used=also_used)
 
-    clouds = read_matched(given, choice, roles=roles, keys=keys, reader=reader)
+    settle = partial(settled, purpose=purpose, aside=aside)
+    clouds = read_matched(given, choice, roles=roles, keys=keys, reader=reader, settle=settle)
     check_named_columns(choice, [_all_names(rows) for rows in clouds])
     return [
         rows if rows.roles else rows._replace(points=with_codes_as_nan(rows.points, rows.columns, choice))
@@ -124,27 +118,6 @@ def with_codes_as_nan(points: Tensor, names: Sequence[str] | None, choice: Colum
     for index, codes in _codes_by_column(choice, names or [""] * flat.shape[1]).items():
         flat[torch.isin(flat[:, index], flat.new_tensor(list(map(number_in, codes)))), index] = torch.nan
     return flat.view_as(points)
-
-
-def warn_of_codes(points: Tensor, names: Sequence[str], title: str) -> None:
-    """Warn of a value such as -9999 or 0 that stands apart at the end of a column of ``points`` (n, d), as codes do."""
-    for ends in ranges_of(points):
-        for place, text in enumerate(f"{end:.7g}" for end in ends.tolist()):
-            if not (is_long := _LONG_CODE.fullmatch(text)) and not _SHORT_CODE.fullmatch(text):
-                continue
-            code = ends[place]
-            rest = points[:: -(-len(points) // _JUDGED_ROWS), place]
-            if len(rest := rest[(rest != code) & ~rest.isnan()]) < _LEAST_ROWS:
-                continue
-            gap = (rest - code).abs().min()
-            (low, high) = rest.quantile(torch.tensor([0.25, 0.75]).to(rest))
-            stands_apart = gap > high - low > 0 and len(rest.unique()) > _LEAST_VALUES
-            if stands_apart or (is_long and gap > _LONG_CODE_GAP * (rest.max() - rest.min())):
-                _log.warning(
-                    f"{title}: column {names[place]} holds {text} in {int((points[:, place] == code).sum()):,} row(s), "
-                    "far from its other values. If that is a code for a missing value, give --missing "
-                    f"{names[place]}={text}."
-                )
 
 
 class FarRows:

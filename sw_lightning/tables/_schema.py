@@ -36,9 +36,13 @@ from sw_lightning.tables._kinds import (
     limits_of,
     other_kinds,
 )
+from sw_lightning.tables._measurements import LONG_CODES
 from sw_lightning.tables._reading import ranges_of, stated_features, with_codes_as_nan, without_codes
 from sw_lightning.tables._sampler import whole_rows
 from sw_lightning.tables._writing import with_features
+
+# Past this, float32 makes a whole number of most values.
+_LARGEST_WHOLE = 2**18
 
 
 class Encoded(NamedTuple):
@@ -109,7 +113,7 @@ class Schema:
             key=first.key,
             kinds=kinds,
             other_kinds=others,
-            missing=as_settings(choice.missing),
+            missing=as_settings((first.choice or choice).missing),
             limits=limits_of(points, kinds, observed=inputs is None and is_inferred),
             ranges=None if inputs is None else ranges_of(inputs.points.flatten(1)),
         )
@@ -149,7 +153,9 @@ class Schema:
             (read,) = read_matched([rows], choice, roles=["the AnnData"], keys=listed(self.key))
             read = aligned(read, described(rows), Rows(torch.empty(0, self.dim), self.columns), "the model")
         else:
-            read = Rows(as_points("rows", rows))
+            rows = rows.toarray() if hasattr(rows, "toarray") else rows
+            is_boxed = isinstance(rows, np.ndarray) and rows.dtype == object
+            read = Rows(as_points("rows", rows.astype(float) if is_boxed else rows))
         return Encoded(with_codes_as_nan(read.points.flatten(1), self.columns, choice), annotations(read.table, aside))
 
     def encode_table(self, table: pd.DataFrame, choice: ColumnChoice, indices: Sequence[int] = ()) -> Encoded:
@@ -157,6 +163,10 @@ class Schema:
         table = without_codes(table, choice)
         indices = indices or self._indices(table, choice)
         values = table_values(table, indices, may_be_missing=bool(self.imputers))
+        if self.imputers and self.ranges is not None and self.kinds:
+            # New rows may bring a code for a missing value that the training rows had no need of.
+            low, high = self.ranges.cpu().numpy()
+            values[np.isin(values, LONG_CODES) & ((values < 2 * low - high) | (values > 2 * high - low))] = np.nan
         return Encoded(torch.from_numpy(values), annotations(table, [*self.covariates, *listed(self.batch)]), indices)
 
     def _indices(self, table: pd.DataFrame, choice: ColumnChoice) -> list[int]:
@@ -188,6 +198,8 @@ class Schema:
             return moved.to(like.device, like.dtype if like.is_floating_point() else moved.dtype).reshape(like.shape)
         values = (moved.float() if moved.itemsize < 4 else moved).numpy(force=True)
         if is_frame(like):
+            if "separator" in like.attrs:  # a cell that has not moved keeps its spelling
+                values = np.where(values == encoded.points.numpy(), np.nan, values)
             return with_features(like, encoded.indices, values, self.kinds or ["real"] * self.dim)
         if is_file(like):
             return values
@@ -197,11 +209,21 @@ class Schema:
         like = np.asarray(like)
         return values.astype(like.dtype if like.dtype.kind == "f" else values.dtype).reshape(like.shape)
 
-    def across_missing(self, rows: Tensor, move: Callable[[Tensor], Tensor], imputer: int = 0) -> Tensor:
-        """``move`` of ``rows`` (n, d), whose missing values are filled for it and are missing again afterwards."""
-        if not (self.imputers and rows.shape[1:] == (self.dim,) and (absent := rows.isnan()).any()):
-            return move(rows)
-        return move(filled(rows, self.imputers[imputer])).masked_fill(absent, torch.nan)
+    def moved(self, rows: Tensor, move: Callable[[Tensor], Tensor], imputer: int = 0) -> Tensor:
+        """``move``, which works in float32, of ``rows`` (n, d). Missing values are filled for it, and are NaN after it.
+
+        The change is added to float64 rows, so that they keep their precision. A whole number stays exact.
+        """
+        absent = rows.isnan()
+        single = rows.float()
+        has_missing = self.imputers and rows.shape[1:] == (self.dim,) and absent.any()
+        moved = (
+            move(filled(single, self.imputers[imputer])).masked_fill(absent, torch.nan) if has_missing else move(single)
+        )
+        if rows.dtype != torch.float64:
+            return moved
+        is_exact = (moved % 1 == 0) & (moved.abs() < _LARGEST_WHOLE) & (moved != single)
+        return torch.where(is_exact, moved.double(), rows + (moved.double() - single.double()))
 
     def whole_rows(self, features: Tensor, generator: torch.Generator) -> pd.DataFrame:
         """A table of generated ``features`` (n, d), with its other columns and its missing values drawn."""
@@ -212,6 +234,10 @@ class Schema:
 
     def context(self, cells: pd.DataFrame, count: int) -> Tensor:
         """The covariates, shape (count, k): a number, or a class's index. What is missing or new is NaN."""
+        if absent := [name for name in self.covariates if name not in cells]:
+            logging.getLogger("sw_lightning").warning(
+                f"The rows lack the kept columns {shortened(absent)}, which are predicted."
+            )
         columns = [
             encoded(cells[name], classes) if name in cells else torch.full((count,), torch.nan)
             for name, classes in self.covariates.items()

@@ -13,7 +13,15 @@ from torch import Tensor
 from sw_lightning._common.names import Names, shortened
 from sw_lightning._common.paths import FileName, naming, split_key
 from sw_lightning._common.settings import ColumnChoice, as_settings
-from sw_lightning.files import PARQUET_SUFFIXES, as_table, choose_points, is_table, read_arrays, table_chunks
+from sw_lightning.files import (
+    PARQUET_SUFFIXES,
+    as_table,
+    choose_points,
+    is_table,
+    read_arrays,
+    refuse_a_total,
+    table_chunks,
+)
 from sw_lightning.tables._kinds import WHOLE_KINDS
 from sw_lightning.tables._reading import check_named_columns, with_codes_as_nan
 from sw_lightning.tables._schema import Encoded, Schema
@@ -45,7 +53,7 @@ def move_file(
         return len(moved)
     chunks = _encoded_chunks(path, schema, choice)
     if output.suffix.lower() == ".npy":
-        return write_rows(output, (move(encoded).numpy() for _, encoded in chunks))
+        return write_rows(output, (move(encoded).float().numpy() for _, encoded in chunks))
     is_typed = output.suffix.lower() in PARQUET_SUFFIXES
     frames = (_decoded(frame, encoded, move(encoded), schema, is_typed) for frame, encoded in chunks)
     return write_table(output, frames, raw_text, like=path)
@@ -89,12 +97,15 @@ def _encoded_chunks(path: Path, schema: Schema, choice: ColumnChoice) -> Iterato
     indices: Sequence[int] = ()
     with naming(path):
         chunks = table_chunks(path, choice)
+    sums = np.zeros(schema.dim)
     while True:
         with naming(path):
             if (frame := next(chunks, None)) is None:
                 return
             table = as_table(frame)
             encoded = schema.encode_table(table, _with_codes(choice, schema), indices)
+            refuse_a_total(table, encoded.points.numpy(), sums)
+            sums += encoded.points.nansum(0).numpy()
             if not indices:
                 check_named_columns(choice, [table.columns.tolist()])
                 titles = list(map(Names(table.columns).title, indices := encoded.indices))

@@ -5,6 +5,7 @@ A file appears only once it is whole.
 
 import csv
 import io
+import re
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
@@ -31,6 +32,8 @@ from sw_lightning.tables._kinds import WHOLE_KINDS
 
 _SEPARATORS = {".csv": ",", ".tsv": "\t", ".tab": "\t", ".txt": "\t"}
 _NPY_HEADER_BYTES = 128
+# After a sign or an @, it takes a call, a command, a cell's name or arithmetic to do anything.
+_FORMULA = re.compile(r"\s*(=.|[-+@].*?([a-z_]\w*\s*\(|[|!=]|\b[a-z]{1,3}\$?\d+\b|\d\s*[+*^]\s*\d))", re.I | re.S)
 
 
 def with_features(frame: pd.DataFrame, indices: Sequence[int], values: np.ndarray, kinds: Sequence[str]) -> Any:
@@ -117,9 +120,9 @@ def _spelt_like(old: str, cell: str) -> str:
 
 
 def as_text(cell: object) -> object:
-    """Put an apostrophe before text that a spreadsheet would run as a formula. Numbers are left as they are."""
-    runs = isinstance(cell, str) and cell.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r"))
-    return f"'{cell}" if runs and np.isnan(number_in(str(cell))) else cell
+    """Put an apostrophe before text that a spreadsheet could run as a formula. Signs and telephone numbers stay."""
+    runs = isinstance(cell, str) and _FORMULA.match(cell) and np.isnan(number_in(cell))
+    return f"'{cell}" if runs else cell
 
 
 def check_output(path: Path, source: Path | None = None) -> None:
@@ -142,10 +145,11 @@ def write_rows(path: FileName, chunks: Iterable[np.ndarray], columns: Sequence[s
     with replacing(path) as partial, partial.open("wb") as file:
         file.seek(_NPY_HEADER_BYTES)
         for chunk in chunks:
-            file.write(np.ascontiguousarray(chunk, "<f4").data)
+            dtype = "<f8" if chunk.dtype == np.float64 else "<f4"
+            file.write(np.ascontiguousarray(chunk, dtype).data)
             count += len(chunk)
         file.seek(0)
-        header = {"descr": "<f4", "fortran_order": False, "shape": (count, *chunk.shape[1:])}
+        header = {"descr": dtype, "fortran_order": False, "shape": (count, *chunk.shape[1:])}
         np.lib.format.write_array_header_1_0(file, header)
         if file.tell() != _NPY_HEADER_BYTES:
             raise ValueError(f"rows of shape {chunk.shape[1:]} have too many dimensions to write")
@@ -155,7 +159,8 @@ def write_rows(path: FileName, chunks: Iterable[np.ndarray], columns: Sequence[s
 def write_table(path: Path, frames: Iterator[pd.DataFrame], raw_text: bool = False, like: Path | None = None) -> int:
     """Write DataFrames with the same columns as one table, and return the number of rows.
 
-    A file of the same type as ``like``, which they were read from, keeps its dialect or its columns' types.
+    A file of the same type as ``like``, which they were read from, keeps its dialect or its columns' types. Text keeps
+    the encoding in which it was read.
     """
     check_output(path)
     first = next(frames)
@@ -163,11 +168,12 @@ def write_table(path: Path, frames: Iterator[pd.DataFrame], raw_text: bool = Fal
     if path.suffix.lower() in PARQUET_SUFFIXES:
         return _write_parquet(path, first, frames, like if is_alike else None)
     separator = first.attrs["separator"] if is_alike and first.attrs["separator"] != " " else None
+    encoding = first.attrs.get("encoding", "utf-8")
     escape = str if raw_text else as_text
     count = 0
     with (
         replacing(path) as partial,
-        io.TextIOWrapper(OPENERS.get(path.suffix.lower(), open)(partial, "wb"), "utf-8", newline="") as file,
+        io.TextIOWrapper(OPENERS.get(path.suffix.lower(), open)(partial, "wb"), encoding, newline="") as file,
     ):
         writer = csv.writer(file, delimiter=separator or _SEPARATORS[table_suffix(path)], lineterminator="\n")
         for frame in chain([first], frames):

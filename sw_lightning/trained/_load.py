@@ -98,7 +98,7 @@ def moved_by(model: ResidualTranslator | HarmonizingMap, schema: Schema, rows: E
     if isinstance(model, HarmonizingMap):
         return model.move(rows)
     context = schema.context(rows.annotations, len(rows.points)) if schema.covariates else None
-    return schema.across_missing(rows.points.to(model.dtype), lambda whole: model.predict(whole, context))
+    return schema.moved(rows.points, lambda whole: model.predict(whole, context))
 
 
 def encoder_of(run: StoredRun, device: str = "cpu") -> Encoder | None:
