@@ -106,7 +106,8 @@ class TranslatorSettings(NetworkSettings):
 
     Attributes:
         shares: "free" lets groups of rows have different proportions in the two clouds, with no labels.
-        keep: Columns of categories or numbers. Rows are matched only with rows alike in them. They may have missing
+        keep: Columns of categories or numbers. Rows are matched only with rows alike in them. None takes the
+            categories that explain the features, and "none" takes no column. They may have missing
             values, and ``transform`` uses them where new rows have them.
     """
 
@@ -134,6 +135,7 @@ class HarmonizerSettings(Seeded, ColumnChoice):
     Attributes:
         batch: The column that names each row's batch. For an AnnData it is one of ``obs``.
         keep: Columns of categories or numbers. Rows are matched only with rows alike in them, so their effects stay.
+            None takes the categories that explain the features within batches, and "none" takes no column.
         reference: The batch that stays as it is. None moves all to a common centre.
         label: A column of classes that the fit never sees. The report says how many rows kept theirs.
         key: An AnnData's matrix. None takes "X_pca" if there is one, and else "X". Results go to ``obsm[key + "_sw"]``.

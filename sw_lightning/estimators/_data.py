@@ -1,9 +1,11 @@
 """The rows of a translator's or a generator's fit: read once, split, and with their missing values filled."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
@@ -19,10 +21,14 @@ from sw_lightning.tables import (
     as_classes,
     covariate_classes,
     encoded,
+    explaining_categories,
     filled,
     fit_imputer,
     fit_sampler,
     infers_kinds,
+    kept_note,
+    limits_of,
+    named_to_keep,
     other_kinds,
     read_clouds,
     required_annotations,
@@ -42,6 +48,7 @@ class TrainingData:
         label: The name of the labels' column, if there is one.
         missing: For each cloud that has missing values, where they are.
         other_classes: For a generator's table, the classes of its other columns, as its schema draws them.
+        notes: What was decided for the user, for the report.
     """
 
     name: str
@@ -53,9 +60,11 @@ class TrainingData:
     missing: dict[str, Split] = field(default_factory=dict)
     other_classes: Split | None = None
     is_demo: bool = False
+    notes: list[str] = field(default_factory=list)
 
     @classmethod
-    def read(cls, clouds: dict[str, Points], settings: NetworkSettings, keep: Sequence[str] = ()) -> Self:
+    def read(cls, clouds: dict[str, Points], settings: NetworkSettings) -> Self:
+        keep = named_to_keep(getattr(settings, "keep", None))
         choice = converted(settings, ColumnChoice)
         roles = [f"the {side}" for side in clouds]
         is_generator = "source" not in clouds
@@ -70,8 +79,15 @@ class TrainingData:
         )
         schema = Schema.fit(read.get("source"), read["target"], choice)
         data = cls(described(*clouds.values()), schema, {}, {}, {}, listed(choice.label))
+        masks = {side: held_out_mask(len(rows.points), settings.held_out, side) for side, rows in read.items()}
+        if not (is_generator or getattr(settings, "keep", None)):
+            sides = np.repeat([0, 1], list(map(len, masks.values())))
+            keep = explaining_categories(list(read.values()), sides, ~np.concatenate(list(masks.values())), choice)
+            if keep:
+                data.notes.append(kept_note(keep))
+                logging.getLogger("sw_lightning").warning(data.notes[-1])
         for side, rows in read.items():
-            is_held_out = held_out_mask(len(rows.points), settings.held_out, side)
+            is_held_out = masks[side]
             data.splits[side] = Split.by_mask(rows.points.flatten(1), is_held_out)
             data.held_out_rows[side] = is_held_out.nonzero()[:, 0]
             required_annotations(rows.table, "--keep", keep, title_of(clouds[side], f"the {side}"))
@@ -82,11 +98,13 @@ class TrainingData:
         if is_generator and rows.roles is not None and infers_kinds(choice):
             sampler, classes = fit_sampler(rows, other_kinds(rows, choice), ~is_held_out, data.target.train)
             data.other_classes = Split.by_mask(classes, is_held_out)
-            data.schema = replace(data.schema, category_sampler=sampler)
+            limits = limits_of(rows.points.flatten(1)[~is_held_out], schema.kinds, observed=True)
+            data.schema = replace(data.schema, category_sampler=sampler, limits=limits)
         return data
 
     @classmethod
-    def of_datamodule(cls, module: CloudsDataModule, settings: NetworkSettings, keep: Sequence[str] = ()) -> Self:
+    def of_datamodule(cls, module: CloudsDataModule, settings: NetworkSettings) -> Self:
+        keep = named_to_keep(getattr(settings, "keep", None))
         module.setup()
         splits = {side: split for side in ("source", "target") if (split := getattr(module, side)) is not None}
         label = listed(settings.label)

@@ -1,5 +1,6 @@
 """Removing the differences between any number of batches, as an estimator."""
 
+import logging
 import time
 import warnings
 from collections.abc import Iterable
@@ -27,12 +28,16 @@ from sw_lightning.tables import (
     classes_of,
     covariate_classes,
     encoded,
+    explaining_categories,
+    kept_note,
+    named_to_keep,
     read_clouds,
     required_annotations,
 )
 
 _MOST_BATCHES = 500
 _LEAST_SPLIT_ROWS = 30
+_log = logging.getLogger("sw_lightning")
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -69,7 +74,7 @@ class Harmonizer(HarmonizerSettings, Transformer):
         check_share("--held-out", self.held_out)
         if self.batch is None and batch is None:
             raise ValueError("the batches are not known; name their column with --batch, or give fit(rows, batch=...)")
-        keep = listed(self.keep)
+        keep = named_to_keep(self.keep)
         choice = converted(self, ColumnChoice)
         keys = listed(self.key) or ["X_pca"]
         (read,) = read_clouds([rows], choice, ["the rows"], keys=keys, aside=[*keep, *listed(self.batch)])
@@ -81,7 +86,7 @@ class Harmonizer(HarmonizerSettings, Transformer):
         cells = annotations(read.table, [name for names in needed.values() for name in names])
         points = read.points.flatten(1)
 
-        schema = replace(Schema.fit(read, read, choice), covariates=covariate_classes(keep, cells), batch=self.batch)
+        schema = replace(Schema.fit(read, read, choice), batch=self.batch)
         batch_cells = schema.batch_cells(cells, batch)
         schema = replace(schema, batches=classes_of(batch_cells))
         if not 2 <= len(schema.batches) <= _MOST_BATCHES:
@@ -89,6 +94,11 @@ class Harmonizer(HarmonizerSettings, Transformer):
                 f"there are {len(schema.batches):,} batch(es), where 2 to {_MOST_BATCHES} are needed; check --batch"
             )
         numbers = schema.batch_numbers(batch_cells, len(points))
+        held = self._held_out(numbers)
+        if not self.keep:
+            keep = explaining_categories([read], numbers.numpy(), ~held.numpy(), choice, listed(self.batch))
+            cells = annotations(read.table, [*cells, *keep])
+        schema = replace(schema, covariates=covariate_classes(keep, cells))
         context = schema.context(cells, len(points))
         reference = None
         if self.reference is not None:
@@ -96,18 +106,28 @@ class Harmonizer(HarmonizerSettings, Transformer):
         notes = confounded(schema, numbers, context)
         for note in notes:
             warnings.warn(note, stacklevel=2)
+        if keep and not self.keep:
+            notes.append(kept_note(keep))
+            _log.warning(notes[-1])
         classes = None
         for name in [*listed(self.label), *sorted(keep, key=lambda name: schema.covariates[name] is None)][:1]:
             names, (indices,) = as_classes(name, cells[name])
             classes = name, indices, names
 
-        held = self._held_out(numbers)
         module = HarmonizingMap(schema, self.seed)
         with self._leaving_no_trace():
             points = module.without_missing(points, numbers, ~held)
             with tqdm(total=2 * (len(schema.batches) - 1), unit="fit", disable=not self.progress, delay=1) as bar:
                 module.fit(points[~held], numbers[~held], context[~held], reference, bar)
             self.report_ = batch_report(module, points, numbers, context, classes, held, reference, notes)
+            if harms := self.report_.worse_than.get("start"):
+                module.forget(points[~held], context[~held])
+                notes.append(
+                    f"The fitted map was worse than doing nothing, in {' and '.join(harms)}, so rows are left as they "
+                    "are. If the batches hold different groups, name their column with --keep."
+                )
+                _log.warning(notes[-1])
+                self.report_ = batch_report(module, points, numbers, context, classes, held, reference, notes)
         self.module_ = module.eval()
         sizes = dict(zip(schema.batches, numbers.bincount().tolist(), strict=True))
         results = {"batches": sizes, "kinds": schema.all_kinds, **self.report_.summary()}
@@ -153,4 +173,5 @@ class Harmonizer(HarmonizerSettings, Transformer):
         numbers = replace(schema, batches=[*schema.batches, *added]).batch_numbers(cells, len(points))
         for number, name in enumerate(added, len(schema.batches)):
             self.module_.add(name, points[numbers == number], context[numbers == number])
+            self.summary_["batches"][name] = int((numbers == number).sum())
         return self

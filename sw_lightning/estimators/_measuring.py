@@ -41,7 +41,7 @@ def measured(data: TrainingData, module: ResidualTranslator | SWGenerator) -> Re
         traced.pop("network", None)
     lines = {"model": outputs, **_baselines(data, module, held)}
 
-    notes = _far_value_notes(data, bool(module.method.before))
+    notes = data.notes + _far_value_notes(data, bool(module.method.before))
     if data.missing:
         notes.append(
             "Missing values in the held-out rows were filled, from the rest of each row, to measure these figures."

@@ -18,7 +18,7 @@ from sw_lightning._common.checks import check_count
 from sw_lightning._common.modes import in_eval_mode
 from sw_lightning._common.names import is_frame
 from sw_lightning._common.progress import showing_progress
-from sw_lightning._common.settings import converted, listed
+from sw_lightning._common.settings import converted
 from sw_lightning._runs._arguments import check_fits, loss_arguments, optimizer_arguments
 from sw_lightning._runs._cluster import is_launched
 from sw_lightning._runs._messages import is_first_rank, say
@@ -96,10 +96,9 @@ class NetworkEstimator(NetworkSettings, Estimator):
 
     def read(self, clouds: dict[str, Points] | CloudsDataModule) -> TrainingData:
         """The rows of a fit, from its "source" and "target" or from a datamodule."""
-        keep = listed(getattr(self, "keep", None))
         if isinstance(clouds, CloudsDataModule):
-            return TrainingData.of_datamodule(clouds, self, keep)
-        return TrainingData.read(clouds, self, keep)
+            return TrainingData.of_datamodule(clouds, self)
+        return TrainingData.read(clouds, self)
 
     def _fit(self, clouds: dict[str, Points] | CloudsDataModule) -> Self:
         started = time.perf_counter()

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,16 @@ from sw_lightning._common.gaussians import column_units
 from sw_lightning._common.numerics import clipped, full_precision
 from sw_lightning._common.random import derived_generator, sample_rows, seeded
 from sw_lightning.formats import CHECKPOINT_KEY, FORMAT
-from sw_lightning.stages import Batch, Chain, CovariateStage, GaussianStage, SlicedStage, take_saved_shapes
+from sw_lightning.harmonize._stand_ins import stand_ins
+from sw_lightning.stages import (
+    LEAST_STRETCHED_ROWS,
+    Batch,
+    Chain,
+    CovariateStage,
+    GaussianStage,
+    SlicedStage,
+    take_saved_shapes,
+)
 from sw_lightning.tables import Encoded, Imputer, Schema, filled, fit_imputer
 
 _CENTRE_ROWS = 5000
@@ -107,9 +116,27 @@ class HarmonizingMap(nn.Module):
                     if bar is not None:
                         bar.update(2 if len(order) == 1 else 1)
             self._set_centre(moved, contexts, reference)
+            self._replace_centre()
         if reference is None:
             pooled = [_about_one_mean(own) for own in ([moved[number] for number in range(len(clouds))], clouds)]
             self.common.fit(Batch(*pooled))
+
+    @property
+    def moves_rows(self) -> bool:
+        return any(len(cast(Chain, chain).stages) for chain in self.chains)
+
+    def forget(self, rows: Tensor, context: Tensor) -> None:
+        """Leave every known batch as it is. New ones are then matched to these ``rows``."""
+        self.chains = nn.ModuleList(self._chain() for _ in self.chains)
+        self.common.forget()
+        with seeded(self.seed, "harmonize"):
+            self._set_centre({0: rows}, [context], None)
+            self._replace_centre()
+
+    def _replace_centre(self) -> None:
+        """The centre is stored so that batches can be added, and must not hold anyone's row."""
+        centre = Batch(self.centre, self.centre, self.centre_weights, None, self.centre_context)
+        self.centre, self.centre_weights, self.centre_context = stand_ins(centre, self.schema.levels)
 
     @torch.no_grad()
     def add(self, name: str, rows: Tensor, context: Tensor) -> None:
@@ -144,8 +171,10 @@ class HarmonizingMap(nn.Module):
         whole = Batch(rows, self.centre, None, self.centre_weights, context, self.centre_context).without_far_values()
         chain = self._chain()
         linear = CovariateStage(self.schema.levels, free=True)
-        if not linear.fit(whole, None):
+        if len(rows) == 1 or not linear.fit(whole, None):
             return chain
+        if len(rows) < LEAST_STRETCHED_ROWS:
+            linear.shorten(_evidence(linear.given(rows, context) - rows, self.centre))
         chain.append(linear)
         if sliced and len(rows) >= _LEAST_SLICED_ROWS and linear.overlap >= _LEAST_SLICED_OVERLAP:
             steps = SlicedStage(_MOST_STEPS)
@@ -199,6 +228,13 @@ class HarmonizingMap(nn.Module):
             "state_dict": self.state_dict(),
             CHECKPOINT_KEY: {"format": FORMAT, "schema": asdict(self.schema)},
         }
+
+
+def _evidence(moves: Tensor, centre: Tensor) -> float:
+    """The fraction of their mean move that a few rows prove: James and Stein's, less the chance of one odd row."""
+    variances = centre.var(0, correction=0)
+    size = (moves.mean(0).square() / variances)[variances > 0].mean().nan_to_num().item()
+    return max(0.0, 1 - 1 / max(len(moves) * size, 1e-9)) * (1 - 1 / len(moves) ** 2)
 
 
 def _about_one_mean(clouds: Sequence[Tensor]) -> Tensor:

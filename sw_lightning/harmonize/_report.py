@@ -59,11 +59,17 @@ def batch_report(
     unmoved = [
         name
         for number, name in enumerate(schema.batches)
-        if not cast(Chain, module.chains[number]).stages and number != module.anchor
+        if not cast(Chain, module.chains[number]).stages
+        and number != module.anchor
+        and name not in tiny
+        and module.moves_rows
     ]
     notes = list(notes)
     if tiny:
-        notes.append(f"These batches have under {_TINY} rows to fit to, and are only shifted: {shortened(tiny)}.")
+        notes.append(
+            f"These batches have under {_TINY} rows to fit to, and are shifted only as far as those show: "
+            f"{shortened(tiny)}."
+        )
     if unmoved:
         notes.append(f"These batches share no kept class with the others, and are not matched: {shortened(unmoved)}.")
     index = torch.cat(

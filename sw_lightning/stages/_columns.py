@@ -23,11 +23,12 @@ def even_levels(count: int) -> Tensor:
     return (torch.arange(count) + 0.5) / count
 
 
-def knots(starts: Tensor, ends: Tensor, end_span: int = 0) -> Tensor:
+def knots(starts: Tensor, ends: Tensor, end_span: int = 0, steepest: Tensor | None = None) -> Tensor:
     """Shape (2, lines, K + 2), for the function that takes ``starts`` (lines, K) to ``ends``.
 
     Tied starts go to the mean of their ends. Past its last knot the function goes on with the slope of the outer
-    ``end_span`` pieces, or with slope 1 if that is 0.
+    ``end_span`` pieces, or with slope 1 if that is 0. ``steepest`` (lines,) limits that slope, which rows that pile up
+    at an end would make huge.
     """
     starts = starts.contiguous()
     first, past = (torch.searchsorted(starts, starts, right=side) for side in (False, True))
@@ -42,6 +43,8 @@ def knots(starts: Tensor, ends: Tensor, end_span: int = 0) -> Tensor:
     if span := min(end_span, starts.shape[1] - 1):
         outer = inner[..., span, None] - inner[..., :1], inner[..., -1:] - inner[..., -1 - span, None]
         reaches = [torch.where(one[0] > 0, one, torch.where(whole[0] > 0, whole, level)) for one in outer]
+    if steepest is not None:
+        reaches = [torch.stack([run, rise.minimum(run * steepest[:, None])]) for run, rise in reaches]
     return torch.cat([inner[..., :1] - reaches[0], inner, inner[..., -1:] + reaches[1]], dim=2)
 
 
@@ -112,6 +115,12 @@ def _matched_quantiles(source: Tensor, target: Tensor, rows: int) -> Tensor:
     return low.lerp(high, ((places - before) / (after - before).clamp_min(1)).to(found))
 
 
+def _overall_slope(source: Tensor, target: Tensor) -> Tensor:
+    """The ratio of the ranges of two clouds (columns, n). A constant column's is 1."""
+    run, rise = (cloud.amax(1) - cloud.amin(1) for cloud in (source, target))
+    return torch.where((run > 0) & (rise > 0), rise / run, 1.0)
+
+
 def _least(target: Tensor) -> Tensor:
     """A column with no value below 0 is taken to be an amount."""
     return torch.where((target >= 0).all(0), 0.0, torch.finfo(torch.float32).min)
@@ -151,7 +160,7 @@ class ColumnStage(Stage):
         m = len(rows.target)
         (starts, ends) = _matched_quantiles(source, target, min(n, m))
         grid = even_levels(200)
-        self.functions.knots = knots(starts, ends, _END_SPAN)
+        self.functions.knots = knots(starts, ends, _END_SPAN, _overall_slope(source, target))
         ours = quantiles(source, grid)
         theirs = quantiles(target, grid)
         below = [torch.searchsorted(one, theirs, right=True) / len(grid) for one in (ours, theirs)]
@@ -235,8 +244,8 @@ class NormalScoresStage(Stage):
         scores = scores.expand(target.shape[1], -1)
         if self.into is not None:
             starts, ends = _matched_quantiles(source.T, target.T, count)
-            self.into.knots = knots(starts, scores, _END_SPAN)
-        self.out.knots = knots(scores, ends, _END_SPAN)
+            self.into.knots = knots(starts, scores, _END_SPAN, _overall_slope(source.T, scores))
+        self.out.knots = knots(scores, ends, _END_SPAN, _overall_slope(scores, target.T))
         self.least = _least(target)
         back = knots(ends, scores, _END_SPAN)
         return lambda given: given._replace(

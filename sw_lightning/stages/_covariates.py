@@ -17,6 +17,7 @@ from sw_lightning.stages._subspace import Subspace
 _KNOTS = 6
 _BALANCINGS = 40
 _LEAST_LOG_WEIGHT = -14.0
+_MOST_LOG_WEIGHT = 7.0
 _FLOOR = 0.05
 _LEAST_CLASS_ROWS = 60
 _MOST_CLASS_MAPS = 32
@@ -173,7 +174,9 @@ class CovariateStage(Stage):
                 self.overlap = (
                     self.overlap if turn else self.overlap.minimum(common.sum().clamp_min(0 if levels else 2e-3))
                 )
-                change = (tilt + (common / shares).log()).clamp_min(_LEAST_LOG_WEIGHT) - tilt
+                # A class that a cloud lacks here may still turn up among its other rows.
+                wanted = (tilt + (common / shares).log()).where(shares > 2e-12, tilt)
+                change = wanted.clamp(_LEAST_LOG_WEIGHT, _MOST_LOG_WEIGHT) - tilt
                 logs = [log + part @ own for log, part, own in zip(logs, pair, change, strict=True)]
                 tilt += change
         self.balance = torch.cat(tilts, dim=1)
@@ -237,6 +240,11 @@ class CovariateStage(Stage):
             self.mapped = torch.tensor(mapped)
             self.class_maps = torch.stack(maps)
             self.class_shifts = torch.stack(shifts)
+
+    def shorten(self, fraction: float) -> None:
+        """Go only this fraction of the way. It is for a map of so few rows that it is a shift."""
+        self.map.centres[1] = self.map.centres[0].lerp(self.map.centres[1], fraction)
+        self.slopes *= fraction
 
     def forward(self, rows: Tensor) -> Tensor:
         return self.given(rows, None)
