@@ -181,10 +181,16 @@ def _generator_checks(data: TrainingData, outputs: Tensor, notes: list[str]) -> 
         drawn = drawn_classes(data.schema.category_sampler, outputs, rng)
         classes = torch.cat([*data.other_classes, torch.from_numpy(drawn)])
     train, held, made = with_classes(torch.cat(parts), list(classes.T.numpy())).split(list(map(len, parts)))
-    checks = {"copied": _copied_share(made, train), "copied_floor": _copied_share(held, train)}
+    # Where measurements repeat exactly, the same individuals are in both parts, and real rows are no floor.
+    is_new = torch.ones(len(held), dtype=torch.bool)
+    if (parts[0] % 1).any():
+        distinct = torch.cat(parts[:2]).unique(dim=0, return_inverse=True)[1]
+        is_new = ~torch.isin(distinct[len(train) :], distinct[: len(train)])
+    floor = _copied_share(held[is_new], train) if is_new.any() else 0.0
+    checks = {"copied": _copied_share(made, train), "copied_floor": floor}
     notes.append(
         f"{checks['copied']:.1%} of generated rows are copies or near copies of a training row, as are "
-        f"{checks['copied_floor']:.1%} of real held-out rows."
+        f"{checks['copied_floor']:.1%} of new real rows."
     )
     if checks["copied"] > checks["copied_floor"] + _COPY_MARGIN + len(held) ** -0.5:
         notes[-1] += " The generator copies its training rows."

@@ -1,5 +1,6 @@
 """What kind of value each column of a table holds."""
 
+import re
 import warnings
 from collections.abc import Sequence
 
@@ -21,6 +22,12 @@ _JUDGED_ROWS = 20_000
 _MOST_CLASSES = 1000
 _MOST_CODES = 50
 _MOST_DECIMALS = 6
+_MOST_OF_ONE_KIND = 10
+_PERSONAL_NAME = re.compile(
+    r"((first|last|full|given|family|sur|user|patient|customer|client|person)[_ .-]?)?name"
+    r"|(.*[_ .-])?(e-?mail|(tele)?phone|mobile|address|street|ssn|passport|iban|patient|customer|person|user)",
+    re.IGNORECASE,
+)
 
 
 def infers_kinds(choice: ColumnChoice) -> bool:
@@ -92,6 +99,8 @@ def _kind_of_other(column: pd.Series) -> str:
     distinct = list(dict.fromkeys(values))
     if ID_NAME.fullmatch(name) or (is_numeric and not LABEL_NAME.fullmatch(name)):
         return "id"
+    if len(distinct) > _MOST_OF_ONE_KIND and _names_people(name, values):
+        return "id"
     if column.dtype == "category":
         return "category"
     if is_numeric:
@@ -103,6 +112,11 @@ def _kind_of_other(column: pd.Series) -> str:
     if len(distinct) == len(values) and not any(" " in cell for cell in distinct):
         return "id"
     return "text"
+
+
+def _names_people(name: str, values: Sequence[str]) -> bool:
+    """Such values repeat, as in a table of visits, and would pass for classes."""
+    return bool(_PERSONAL_NAME.fullmatch(name)) or all("@" in cell for cell in values)
 
 
 def time_format(cells: Sequence[str]) -> str | None:

@@ -1,6 +1,7 @@
 """From generated features to whole rows of a table, with its other columns and its missing values."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,9 @@ from sw_lightning.tables._kinds import PASSING_KINDS, WHOLE_KINDS
 from sw_lightning.tables._trees import draw_classes, fit_forests
 
 _JUDGED_ROWS = 1000
+_JUDGED_COLUMNS = 100
+_MANY_CLASSES = 15
+_HANDFUL = 5
 
 
 def fit_sampler(
@@ -39,13 +43,24 @@ def fit_sampler(
         columns[index] = {"name": name, "feature": at, "is_truth": _is_truth(first), **_typed(first)}
     classes: list[np.ndarray] = []
     ordered: list[bool] = []
+    seen = training.numpy()
+    kinds = dict(kinds) | dict.fromkeys(_identifying(table[seen], kinds, filled.numpy()), "id")
+    people = _people(table[seen], kinds, filled.numpy())
     for index, kind in kinds.items():
-        if kind not in PASSING_KINDS:
-            name = Names(table.columns).title(index)
-            cells = texts_of(column := table.iloc[:, index])
-            coding = coding_of(name, kind, cells)
-            columns[index] = {"name": name, "coding": coding, "drawn": len(classes), **_typed(column)}
-            classes.append(coded(cells, coding))
+        if kind in PASSING_KINDS:
+            continue
+        name = Names(table.columns).title(index)
+        cells = texts_of(column := table.iloc[:, index])
+        coding = coding_of(name, kind, list(compress(cells, seen)))
+        own = coded(cells, coding)
+        typed = _typed(column)
+        if kind == "category":
+            coding["classes"], own = _without_handfuls(coding["classes"], own, seen, people)
+            if "categories" in typed:
+                typed["categories"] = [one for one in typed["categories"] if str(one).strip() in coding["classes"]]
+        if kind != "category" or coding["classes"]:
+            columns[index] = {"name": name, "coding": coding, "drawn": len(classes), **typed}
+            classes.append(own)
             ordered.append(kind != "category")
     for index, is_absent in zip(roles.features, absent.T, strict=True):
         if is_absent.any():
@@ -57,6 +72,39 @@ def fit_sampler(
     forests = fit_forests(filled.numpy(), [one[training.numpy()] for one in classes], ordered) if classes else []
     sampler = {"columns": [columns[index] for index in order], "forests": forests}
     return sampler, torch.from_numpy(np.array(classes, np.int64).reshape(len(classes), len(absent)).T)
+
+
+def _identifying(table: pd.DataFrame, kinds: Mapping[int, str], features: np.ndarray) -> Iterator[int]:
+    """Categories of many classes that are small, or that each fix a measurement, as a person fixes a height."""
+    measured = pd.DataFrame(features[:, (features % 1 != 0).any(0)][:, :_JUDGED_COLUMNS])
+    for index in (index for index, kind in kinds.items() if kind == "category"):
+        groups = measured.groupby(texts_of(table.iloc[:, index]))
+        if groups.ngroups > _MANY_CLASSES:
+            fixes = (groups.nunique().mean() < 1.2) & (measured.nunique() > groups.ngroups / 2)
+            if groups.size().quantile(0.9) < 2 * _HANDFUL or fixes.any():
+                yield index
+
+
+def _people(table: pd.DataFrame, kinds: Mapping[int, str], features: np.ndarray) -> list[np.ndarray]:
+    """Ways to number the individuals behind the rows: by distinct rows, and by each identifier."""
+    ids = [pd.factorize(table.iloc[:, index].astype(str))[0] for index, kind in kinds.items() if kind == "id"]
+    rows = [np.unique(features, axis=0, return_inverse=True)[1].ravel()] if (features % 1).any() else []
+    return [np.arange(len(table)), *rows, *(one for one in ids if one.max() > _MANY_CLASSES)]
+
+
+def _without_handfuls(
+    names: Sequence[str], classes: np.ndarray, training: np.ndarray, people: Sequence[np.ndarray]
+) -> tuple[list[str], np.ndarray]:
+    """The classes of at least five people. The others' rows join the commonest class."""
+    sizes = np.array(
+        [min(len(set(one[classes[training] == index])) for one in people) for index in range(len(names))], int
+    )
+    if not (kept := np.flatnonzero(sizes >= _HANDFUL)).size:
+        return [], classes
+    renumbered = np.full(len(names) + 1, sizes[kept].argmax())
+    renumbered[kept] = np.arange(len(kept))
+    renumbered[ABSENT] = ABSENT
+    return [names[index] for index in kept], renumbered[classes]
 
 
 def _is_truth(column: pd.Series) -> bool:

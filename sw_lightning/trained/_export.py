@@ -3,6 +3,7 @@
 import warnings
 from copy import deepcopy
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -52,22 +53,26 @@ def _export_network(model: ResidualTranslator | SWGenerator | HarmonizingMap, pa
     example = tuple(inputs.values())
     shapes = tuple({0: rows} for _ in inputs)
     if path.suffix.lower() == ".pt2":
+        program = torch.export.export(forward, example, dynamic_shapes=shapes, strict=False)
+        for node in program.graph.nodes:  # these hold this machine's paths
+            node.meta.pop("stack_trace", None)
         with path.open("wb") as file:
-            torch.export.save(torch.export.export(forward, example, dynamic_shapes=shapes, strict=False), file)
+            torch.export.save(program, file)
         return
     from_extra("onnxscript", "onnx", "export to ONNX")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about torch's own internals
         # The optimiser would fold the scaling into the weights, which rounds columns that lie far from zero.
-        torch.onnx.export(
+        exported: Any = torch.onnx.export(
             forward,
             example,
-            path,
             input_names=list(inputs),
             output_names=["output"],
             dynamic_shapes=shapes,
             dynamo=True,
-            external_data=False,
             optimize=False,
             verbose=False,
         )
+    for operation in exported.model.graph:
+        operation.metadata_props.clear()
+    exported.save(path, external_data=False)
