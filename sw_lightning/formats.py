@@ -220,6 +220,8 @@ def _checkpoint_3_to_4(checkpoint: State) -> None:
     saved["schema"] = {_SCHEMA_FIELDS.get(name, name): value for name, value in old.items()} or None
     saved["columns"] = old.get("columns")
     saved["limits"] = old.get("limits")
+    if saved.get("module") == "DatasetFlow":
+        checkpoint["hyper_parameters"]["pair_by_name"] = False
 
 
 _CHECKPOINT_STEPS: list[Callable[[State], None]] = [_checkpoint_1_to_2, _checkpoint_2_to_3, _checkpoint_3_to_4]

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
-from typing import Any
+from itertools import count
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,6 +20,14 @@ OwnDistance = Callable[[Tensor, Tensor, Tensor, Tensor, torch.Generator], Tensor
 
 # OTDD^2 counts a particle's error twice, once as a feature and once in its class, so this step lands on the target.
 _OTDD_STEP = 0.25
+
+
+class _Part(NamedTuple):
+    """Classes of the source and the target that are matched only with each other, and their rows."""
+
+    sets: list[LabelledSet]
+    rows: list[Tensor]
+    weight: float
 
 
 class DatasetObjective:
@@ -57,6 +66,24 @@ class DatasetObjective:
                 check_feasible(sets, self._distance, self._slicing)
         self.start = self._source.points.detach().cpu().reshape(-1, *self._source.row_shape)
         self.labels = self._source.labels()
+        self.pair_by_name(False)
+
+    def pair_by_name(self, wanted: bool) -> None:
+        """Whether a class that both sets name goes to its namesake. The distance alone pairs the others."""
+        self._parts: list[_Part] = []
+        self._shared: list[Hashable] = []
+        if not wanted or self._target is None:
+            return
+        sets = self._source, self._target
+        self._shared = [name for name in sets[0].names if name in sets[1].names]
+        groups = [([name], [name]) for name in self._shared]
+        own, theirs = ([name for name in one.names if name not in self._shared] for one in sets)
+        if own and groups:
+            groups.append((own, theirs or sets[1].names))
+        for names in groups:
+            rows = [one.rows_of(chosen) for one, chosen in zip(sets, names, strict=True)]
+            parts = [LabelledSet(one.points[own], one.codes[own]) for one, own in zip(sets, rows, strict=True)]
+            self._parts.append(_Part(parts, rows, len(names[0]) / len(sets[0].names)))
 
     @property
     def target_points(self) -> Tensor:
@@ -74,9 +101,23 @@ class DatasetObjective:
         target = self._given_target().moved_to(target_points)
         if callable(self._distance):
             x, y = (one.points.view(-1, *one.row_shape) for one in (source, target))
-            return self._distance(x, source.codes, y, target.codes, generator).square()
+            return self._distance(x, source.codes, y, self._target_codes(target), generator).square()
         slicing = replace(self._slicing, num_slices=-(-self._slicing.num_slices // parts))
-        return squared_samples([source, target], self._distance, slicing, generator).mean()
+        if not self._parts:
+            return squared_samples([source, target], self._distance, slicing, generator).mean()
+        total = points.new_zeros(())
+        for sets, rows, weight in self._parts:
+            clouds = zip(sets, (points, target_points), rows, strict=True)
+            pair = [one.moved_to(cloud[own.to(cloud.device)]) for one, cloud, own in clouds]
+            total = total + weight * squared_samples(pair, self._distance, slicing, generator).mean()
+        return total
+
+    def _target_codes(self, target: LabelledSet) -> Tensor:
+        """A name that both sets have gets the source's number, and the others get the lowest that are left."""
+        numbers = {name: self._source.names.index(name) for name in self._shared}
+        free = (number for number in count() if number not in numbers.values())
+        table = [numbers[name] if name in numbers else next(free) for name in target.names]
+        return torch.tensor(table, device=target.classes.device)[target.codes]
 
     def largest_step(self) -> float:
         """The longest useful step along ``n grad F``, which few slices in many dimensions limit."""
@@ -89,9 +130,14 @@ class DatasetObjective:
         return parts / 2 * dim * slices / (slices + dim - 1)
 
     def matched_labels(self, points: Tensor, max_per_class: int | None = None) -> list[Hashable]:
-        """A target label for each of ``points``, with the classes paired by ``match_classes``."""
+        """A target label for each of ``points``, by name, or else as ``match_classes`` pairs them."""
         target = self._given_target()
+        labels = {name: name for name in self._shared}
         own = np.array(self.labels, object)
         theirs = np.array(target.labels(), object)
-        match = match_classes(points, own, target.points.cpu(), theirs, max_per_class=max_per_class)
-        return [match.labels[label] for label in self.labels]
+        ours_left, theirs_left = (np.array([name not in labels for name in side]) for side in (own, theirs))
+        if ours_left.any():
+            theirs_left |= not theirs_left.any()
+            sides = points[ours_left], own[ours_left], target.points.cpu()[theirs_left], theirs[theirs_left]
+            labels |= match_classes(*sides, max_per_class=max_per_class).labels
+        return [labels[label] for label in self.labels]

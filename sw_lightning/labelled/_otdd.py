@@ -54,7 +54,8 @@ def _exact_costs(xs: Classes, ys: Classes, costs: Tensor) -> Tensor:
 def _gaussian_costs(xs: Classes, ys: Classes, costs: Tensor) -> Tensor:
     def moments(points: Tensor) -> tuple[Tensor, Tensor]:
         points = points.to(widest_float(points.device))
-        return points.mean(0), covariance_factor(points)
+        # The bound of Gelbrich (1990) holds for the rows' own covariance, whose divisor is n.
+        return points.mean(0), covariance_factor(points) * (1 - 1 / len(points)) ** 0.5
 
     left = [moments(x) for x in xs]
     right = [moments(y) for y in ys]

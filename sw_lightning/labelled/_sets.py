@@ -46,6 +46,10 @@ class LabelledSet:
         """Each row's class number, in the user's order."""
         return self.classes[self.order.argsort()]
 
+    def rows_of(self, names: Sequence[Hashable]) -> Tensor:
+        codes = self.codes
+        return torch.isin(codes, codes.new_tensor([self.names.index(name) for name in names])).nonzero()[:, 0]
+
     def labels(self) -> list[Hashable]:
         return [self.names[code] for code in self.codes.tolist()]
 

@@ -37,6 +37,8 @@ class DatasetFlow(Flow):
         num_slices: L, over all devices.
         lr: "auto" takes Polyak's step, up to the limit that L slices allow, and decays it at the end.
         momentum: From 0 to below 1.
+        pair_by_name: Send a class that both sets name to its namesake. False lets the distance pair all classes, as
+            suits two sets whose class numbers mean different things.
 
     The other arguments are as for ``SWModule``.
 
@@ -56,6 +58,7 @@ class DatasetFlow(Flow):
         num_slices: int = 500,
         lr: float | str = "auto",
         momentum: float = 0.0,
+        pair_by_name: bool = True,
         optimizer: OptimizerCallable | None = None,
         scheduler: LRSchedulerCallable | None = None,
         seed: int | None = None,
@@ -80,16 +83,23 @@ class DatasetFlow(Flow):
         self._distance = DatasetObjective(
             source, source_labels, target, target_labels, distance, {**options, "num_slices": num_slices}
         )
+        self._distance.pair_by_name(pair_by_name)
         self._start_at(self._distance.start)
         self._keep_settings(
             source=self._distance.start.clone(),
             source_labels=self._distance.labels,
             distance="swb1dg" if callable(distance) else distance,
             distance_options=options,
+            pair_by_name=pair_by_name,
         )
 
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        self._keep_settings(pair_by_name=checkpoint["hyper_parameters"]["pair_by_name"])
+        self._distance.pair_by_name(self.hparams["pair_by_name"])
+
     def matched_labels(self, max_per_class: int | None = 500) -> list[Hashable]:
-        """A target label for each particle, with classes paired one to one by ``match_classes``."""
+        """A target label for each particle, by name, or else as ``match_classes`` pairs the classes."""
         return self._distance.matched_labels(self.particles.detach().cpu(), max_per_class)
 
     def train_dataloader(self) -> Repeated:
