@@ -17,6 +17,7 @@ _MOST_WHITE = 8
 _LEAST_HALF_WHITE = 32
 _LEAST_WHITENED_VARIANCE = 1e-4
 # Past this many columns, covariances are kept along the leading principal axes, and as one variance for the rest.
+_MOST_DECOMPOSED = 800
 _MOST_DENSE = 1024
 _RANK = 512
 _MOST_ROWS = 50_000
@@ -99,17 +100,25 @@ class SymmetricMap(nn.Module):
     rest: Tensor
     axes: Tensor | None
 
-    def __init__(self, dim: int) -> None:
+    def __init__(self, dim: int, rank: int = _RANK) -> None:
         super().__init__()
         dense = dim <= _MOST_DENSE
-        self.register_buffer("core", torch.eye(dim if dense else _RANK))
+        self.register_buffer("core", torch.eye(dim if dense else rank))
         self.register_buffer("rest", torch.ones(()))
-        self.register_buffer("axes", None if dense else torch.eye(dim, _RANK))
+        self.register_buffer("axes", None if dense else torch.eye(dim, rank))
 
     def assign(self, matrix: Symmetric) -> None:
-        for buffer, value in zip((self.core, self.rest, self.axes), matrix, strict=True):
-            if buffer is not None and value is not None:
-                buffer.copy_(value.to(buffer.dtype))
+        """Take its values at the buffers' own shapes."""
+        core, rest, axes = matrix
+        if axes is not None and self.axes is None:
+            inner = core - rest * torch.eye(len(core)).to(core)
+            core = axes @ inner @ axes.T + rest * torch.eye(len(axes)).to(core)
+        elif axes is not None and self.axes is not None:
+            unused = len(self.core) - len(core)
+            core = torch.block_diag(core, torch.eye(unused).to(core))
+            self.axes.copy_(torch.nn.functional.pad(axes, (0, unused)).to(self.axes.dtype))
+        self.core.copy_(core.to(self.core.dtype))
+        self.rest.copy_(rest.to(self.rest.dtype))
 
     def forward(self, rows: Tensor) -> Tensor:
         if self.axes is None:
@@ -150,7 +159,7 @@ def fit_moments(*clouds: Tensor, weights: Sequence[Tensor | None] | None = None)
     units = column_units(*rows)
     units *= ((rows[-1] - means[-1]) / units).square().mean().sqrt().item() or 1.0
     rows = [(cloud - mean) / units for cloud, mean in zip(rows, means, strict=True)]
-    axes = _leading_axes(torch.cat(rows)) if len(units) > _MOST_DENSE else None
+    axes = _leading_axes(torch.cat(rows)) if len(units) > _MOST_DECOMPOSED else None
     covariances = _covariances(rows, axes)
     transport = covariances[0].power(0) if len(rows) == 1 else _confirmed(covariances[0].map_to(covariances[1]), rows)
     return Moments(units, means, covariances, varies, transport)
@@ -202,6 +211,9 @@ def _covariances(rows: list[Tensor], axes: Tensor | None) -> list[Symmetric]:
 
 
 def _leading_axes(centred: Tensor) -> Tensor:
+    if len(centred) < _RANK:  # the rows span no more
+        _, sizes, axes = torch.linalg.svd(centred, full_matrices=False)
+        return axes[: max(1, int((sizes > 1e-4 * sizes[0]).sum()))].T
     axes = torch.randn(_RANK, centred.shape[1], generator=derived_generator("axes"), dtype=torch.float32)
     rows = centred.float() / len(centred) ** 0.5
     for _ in range(3):
@@ -229,6 +241,6 @@ def _covariance(centred: Tensor, axes: Tensor | None, target: Symmetric | None) 
     rest = ((whole - variances.sum()).clamp_min(0) + _LEAST_SHRINKAGE * whole) / max(1, dim - len(core))
     if axes is not None:  # fewer rows than axes leave many axes empty, which new rows will not be
         unseen = max(0.0, 1 - count / _RANK)
-        core = core.lerp(torch.eye(_RANK).to(core) * whole / dim, unseen)
+        core = core.lerp(torch.eye(len(core)).to(core) * whole / dim, unseen)
         rest = rest.lerp(whole / dim, unseen)
     return Symmetric(core, rest.clamp_min(1e-10), axes)

@@ -41,7 +41,7 @@ def read_arrays(path: Path, mapped: bool = False) -> dict[str, np.ndarray]:
     if suffix not in _SUFFIXES:
         raise ValueError(
             f"its type, {suffix or 'none'}, is unknown; "
-            "use .npy, .npz, .pt, .safetensors, .h5ad, .parquet, .csv or .tsv"
+            "use .npy, .npz, .pt, .safetensors, .h5ad, .parquet, .xlsx, .csv or .tsv"
         )
     with path.open("rb") as file:
         opening = file.read(64)

@@ -17,7 +17,7 @@ from sw_lightning.files._arrays import check_size
 from sw_lightning.files._cells import is_missing, numbers_of, texts_of, values_of
 from sw_lightning.files._text import OPENERS, TextRows
 
-TEXT_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".dat", ".vec", ".zip")
+TEXT_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".dat", ".vec", ".zip", ".xlsx")
 PARQUET_SUFFIXES = (".parquet", ".pq")
 _CHUNK_CELLS = 2**19
 _JUDGED_ROWS = 1000
@@ -25,6 +25,8 @@ _JUDGED_ROWS = 1000
 
 def table_suffix(path: Path) -> str:
     """A file's type, less that of its compression."""
+    if path.is_dir() and any(path.glob("*.parquet")):  # as Spark writes a table
+        return ".parquet"
     suffixes = [suffix.lower() for suffix in path.suffixes[-2:]] or [""]
     return suffixes[0 if suffixes[-1] in OPENERS and suffixes[-1] != ".zip" else -1]
 
@@ -34,7 +36,7 @@ def is_table(path: Path) -> bool:
 
 
 def read_table(given: FileName | pd.DataFrame, choice: ColumnChoice | None = None) -> pd.DataFrame:
-    """Every column of a text table, a Parquet file or a DataFrame.
+    """Every column of a text table, a workbook, a Parquet file or folder, or a DataFrame.
 
     A text file's cells stay text, so that leading zeros survive, except in columns of fractions. A column of equally
     long lists of numbers becomes that many columns, named as ``embedding[0]`` is.
@@ -48,8 +50,8 @@ def read_table(given: FileName | pd.DataFrame, choice: ColumnChoice | None = Non
     if table_suffix(path) not in PARQUET_SUFFIXES:
         return _with_fractions_converted(_text_chunks(path, choice or ColumnChoice()))
     file = _parquet(path)
-    check_size(4 * file.metadata.num_rows * file.metadata.num_columns)
-    return as_table(file.read().to_pandas(integer_object_nulls=True))
+    check_size(4 * file.count_rows() * len(file.schema))
+    return as_table(file.to_table().to_pandas(integer_object_nulls=True))
 
 
 def table_chunks(path: Path, choice: ColumnChoice) -> Iterator[pd.DataFrame]:
@@ -59,7 +61,11 @@ def table_chunks(path: Path, choice: ColumnChoice) -> Iterator[pd.DataFrame]:
         return
     file = _parquet(path)
     first_row = 1
-    for batch in file.iter_batches(max(1, 8 * _CHUNK_CELLS // file.metadata.num_columns)):
+    reader = from_extra("pyarrow.parquet", "parquet", "a Parquet file").ParquetFile
+    parts = (reader(name, buffer_size=2**20) for name in file.files)
+    for batch in (
+        one for part in parts for one in part.iter_batches(max(1, 8 * _CHUNK_CELLS // part.metadata.num_columns))
+    ):
         frame = batch.to_pandas(integer_object_nulls=True)
         frame.attrs = {"first_row": first_row}
         first_row += len(frame)
@@ -67,8 +73,8 @@ def table_chunks(path: Path, choice: ColumnChoice) -> Iterator[pd.DataFrame]:
 
 
 def _parquet(path: Path) -> Any:
-    file = from_extra("pyarrow.parquet", "parquet", "a Parquet file").ParquetFile(path, buffer_size=2**20)
-    if not file.metadata.num_rows:
+    file = from_extra("pyarrow.dataset", "parquet", "a Parquet file").dataset(path)
+    if not file.count_rows():
         raise ValueError("it has no rows")
     return file
 

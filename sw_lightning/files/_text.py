@@ -11,13 +11,16 @@ import sys
 import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache
 from itertools import islice, product
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 from charset_normalizer import from_bytes
 
+from sw_lightning._common.paths import from_extra
 from sw_lightning.files import _cells as numbers
 
 Record = tuple[int, list[str]]
@@ -48,7 +51,23 @@ def _open_zip(path: Path) -> IO[bytes]:
 OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zip": _open_zip}
 
 
+@lru_cache(maxsize=1)
+def _workbook_as_csv(path: Path, changed_at: int) -> bytes:
+    """A sheet may have a title and empty rows as a CSV file may, so it is read as one."""
+    from_extra("openpyxl", "excel", "an .xlsx file")
+    sheets = {
+        name: one
+        for name, one in pd.read_excel(path, None, header=None, dtype=str, na_filter=False).items()
+        if one.size
+    }
+    if len(sheets) != 1:
+        raise ValueError(f"it has {len(sheets)} sheets with cells, {list(sheets)}; save the one table by itself")
+    return sheets.popitem()[1].to_csv(header=False, index=False).encode()
+
+
 def _open(path: Path) -> IO[bytes]:
+    if path.suffix.lower() == ".xlsx":
+        return io.BytesIO(_workbook_as_csv(path.resolve(), path.stat().st_mtime_ns))
     if opener := OPENERS.get(path.suffix.lower()):
         return opener(path)
     return path.open("rb")

@@ -56,7 +56,7 @@ class GaussianStage(Stage):
         moments = fit_moments(rows.source, rows.target, weights=(rows.source_weights, rows.target_weights))
         self.centres = torch.stack(moments.means).float()
         self.units = torch.stack([moments.units, moments.units * moments.varies]).float()
-        self.matrix = SymmetricMap(len(moments.units))
+        self.matrix = SymmetricMap(len(moments.units), len(moments.transport.core) if stretch else 1)
         if stretch:
             self.matrix.assign(moments.transport)
 
@@ -65,6 +65,6 @@ class GaussianStage(Stage):
 
     def inverse(self, rows: Tensor) -> Tensor:
         matrix = self.matrix
-        back = SymmetricMap(rows.shape[1]).to(rows)
+        back = SymmetricMap(rows.shape[1], len(matrix.core)).to(rows)
         back.assign(Symmetric(matrix.core.double(), matrix.rest, matrix.axes).power(-1))
         return torch.addcmul(self.centres[0], back((rows - self.centres[1]) / self.units[0]), self.units[0])

@@ -129,8 +129,8 @@ def check_output(path: Path, source: Path | None = None) -> None:
     """Raise unless rows can be written to such a file. An .h5ad file needs a ``source`` that is one."""
     if source is not None and path.suffix.lower() == source.suffix.lower() == ".h5ad":
         return
-    if table_suffix(path) not in _SEPARATORS and path.suffix.lower() not in (".npy", ".parquet"):
-        raise ValueError(f"cannot write rows to {path}; name a .npy, .csv, .tsv or .parquet file")
+    if table_suffix(path) not in _SEPARATORS and path.suffix.lower() not in (".npy", ".parquet", ".xlsx"):
+        raise ValueError(f"cannot write rows to {path}; name a .npy, .csv, .tsv, .xlsx or .parquet file")
 
 
 def write_rows(path: FileName, chunks: Iterable[np.ndarray], columns: Sequence[str] | None = None) -> int:
@@ -167,6 +167,8 @@ def write_table(path: Path, frames: Iterator[pd.DataFrame], raw_text: bool = Fal
     is_alike = like is not None and table_suffix(like) == table_suffix(path)
     if path.suffix.lower() in PARQUET_SUFFIXES:
         return _write_parquet(path, first, frames, like if is_alike else None)
+    if path.suffix.lower() == ".xlsx":
+        return _write_workbook(path, pd.concat([first, *frames]))
     separator = first.attrs["separator"] if is_alike and first.attrs["separator"] != " " else None
     encoding = first.attrs.get("encoding", "utf-8")
     escape = str if raw_text else as_text
@@ -193,6 +195,24 @@ def _cells(column: pd.Series, escape: Any) -> Iterable[str]:
     return map(escape, column.astype("string").fillna("").tolist() if column.dtype.kind in "fM" else texts_of(column))
 
 
+def _write_workbook(path: Path, frame: pd.DataFrame) -> int:
+    from_extra("openpyxl", "excel", "an .xlsx file")
+    table = as_table(frame)
+    if "separator" in table.attrs:
+        table = table.map(_typed_cell, decimal_commas=table.attrs["decimal_commas"])
+    with replacing(path) as partial, pd.ExcelWriter(partial, engine="openpyxl") as workbook:
+        table.to_excel(workbook, index=False, header=any(table.columns))
+        for cell in (cell for row in workbook.book.active for cell in row if cell.data_type == "f"):
+            cell.data_type = "s"  # the library takes text that starts with = for a formula
+    return len(table)
+
+
+def _typed_cell(cell: str, decimal_commas: bool) -> object:
+    """A number, unless a spreadsheet would drop its leading zero, its plus sign or its last digits."""
+    plain = cell.replace(",", ".") if decimal_commas else cell
+    return float(plain) if re.fullmatch(r"-?(0|[1-9]\d{0,14})(\.\d+)?(e[-+]\d+)?", plain) else cell
+
+
 def _write_parquet(path: Path, first: pd.DataFrame, rest: Iterator[pd.DataFrame], like: Path | None) -> int:
     arrow = from_extra("pyarrow", "parquet", "a Parquet file")
     parquet = from_extra("pyarrow.parquet", "parquet", "a Parquet file")
@@ -205,7 +225,7 @@ def _write_parquet(path: Path, first: pd.DataFrame, rest: Iterator[pd.DataFrame]
 
     schema = as_arrow(first).schema
     # The first rows may not show a column's type, as when they are all missing.
-    for saved in [] if like is None else parquet.read_schema(like):
+    for saved in [] if like is None else parquet.ParquetDataset(like).schema:
         if (at := schema.get_field_index(saved.name)) >= 0 and saved.name not in first.attrs.get("moved", ()):
             schema = schema.set(at, saved)
     count = 0

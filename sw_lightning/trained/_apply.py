@@ -13,7 +13,7 @@ from sw_lightning._common.checks import check_count, check_strength
 from sw_lightning._common.numerics import clipped
 from sw_lightning._common.paths import FileName, split_key
 from sw_lightning.color import Look
-from sw_lightning.files import ColumnChoice, is_picture, picture_files, read_photo, read_pictures
+from sw_lightning.files import ColumnChoice, is_picture, is_table, picture_files, read_photo, read_pictures
 from sw_lightning.formats import StoredRun, open_run
 from sw_lightning.harmonize import HarmonizingMap
 from sw_lightning.modules import ResidualTranslator, SWGenerator
@@ -77,7 +77,7 @@ def apply(
             recoloured = (model(read_photo(file), strength, keep_luminance).image() for file in files.values())
             return write_pictures(output, list(files), recoloured, bar)
         mover = _Mover(model.to(device), 1.0 if strength is None else strength)
-        if path.is_dir() or is_picture(path):
+        if (path.is_dir() and not is_table(path)) or is_picture(path):
             return _translate_pictures(saved, mover, path, output, device, bar)
 
         def counted(rows: Encoded) -> Tensor:
