@@ -54,7 +54,7 @@ class LabelledDataModule(LightningDataModule):
             if count is not None:
                 check_count(name, count)
         check_count("seed", seed, 0)
-        self._wanted = None if classes is None else [str(label).strip().lower() for label in classes]
+        self._wanted = None if classes is None else [str(label).strip() for label in classes]
         self.shots = shots
         self.max_samples = max_samples
         self.batch_size = batch_size
@@ -73,9 +73,10 @@ class LabelledDataModule(LightningDataModule):
         self.classes = np.unique(whole.labels).tolist()
         if self._wanted is not None:
             known = [str(label) for label in self.classes]
-            if missing := [label for label in self._wanted if label not in known] or not self._wanted:
+            wanted = [label if label in known else label.lower() for label in self._wanted]
+            if missing := [label for label in wanted if label not in known] or not wanted:
                 raise ValueError(f"{self.name} has no class {missing}; its classes are: {', '.join(known[:30])}")
-            self.classes = [label for label in self.classes if str(label) in self._wanted]
+            self.classes = [label for label in self.classes if str(label) in wanted]
         allowed = np.isin(whole.labels, self.classes)
         chosen = self._choose(whole.labels, allowed)
         self.train = _rows(whole, chosen)

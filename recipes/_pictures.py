@@ -9,7 +9,7 @@ from torch import Tensor
 from sw_lightning._common.checks import check_count
 from sw_lightning._common.random import derived_generator, sample_rows
 from sw_lightning._runs._arguments import chosen_device
-from sw_lightning.files import picture_files, read_photo, read_pictures
+from sw_lightning.files import is_table, picture_files, read_photo, read_pictures
 from sw_lightning.pictures import Encoder, PCAEncoder, pretrained_encoder
 from sw_lightning.recipes import _flags as flags
 
@@ -19,7 +19,8 @@ _FITTED_PICTURES = 5000
 
 
 def is_folder(given: str | None) -> bool:
-    return bool(given) and Path(given or "").expanduser().is_dir()
+    path = Path(given or "").expanduser()
+    return bool(given) and path.is_dir() and not is_table(path)
 
 
 def files_in(folder: str) -> list[Path]:

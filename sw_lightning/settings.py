@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 __all__ = ["HarmonizerSettings", "NetworkSettings", "SynthesizerSettings", "TranslatorSettings"]
 
-_KEEP = "columns, such as a class or an age, in which matched rows are alike"
+_KEEP = "columns in which matched rows are alike, or none; by default, the categories that explain the features"
 _HELD_OUT = "the fraction of the rows that only the report sees"
 
 

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 _MOST_READ_ROWS = 20_000
 _MOST_FITTED_ROWS = 50_000
+_LEAST_VOUCHING_ROWS = 30
 _POOL_ROWS = 32_768
 # The target needs no pass through the network, so a larger batch of it is cheap, and lowers the loss's floor.
 _TARGET_BATCHES = 4
@@ -152,10 +153,12 @@ class StageFitter:
             return self.module.up_to_network()
 
     def _is_better(self, rival: Chain) -> bool:
-        """Than the network. With no validation rows, the network stays."""
+        """Than the network. Too few validation rows cannot vouch for a network, but with none at all it stays."""
         validation = self.module._session.validation
         if validation is None or self.examples.validation is None:
             return False
+        if validation.rows.effective_rows() < _LEAST_VOUCHING_ROWS:
+            return True
         with full_precision(torch.device("cpu")):
             ours, theirs = (
                 validation.measure(self.left_by(chain, self.examples.validation, "validation"))
