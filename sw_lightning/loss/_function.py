@@ -13,8 +13,8 @@ from sw_lightning.loss._laws import (
     UniformSphere,
     cell_means,
     check_law,
-    fit_imputer,
     is_law,
+    profile_of,
     sample_law,
     shift_and_stretch,
 )
@@ -181,7 +181,7 @@ def sampling_floor(law: Law, rows: int, dim: int, *, p: float = 2, spherical: bo
     check_law(law, dim)
     if p == 2 and spherical and isinstance(law, UniformSphere):
         return 1 / (12 * rows)
-    if p == 2 and not spherical and (profile := fit_imputer(law, dim)) is not None:
+    if p == 2 and not spherical and (profile := profile_of(law, dim)) is not None:
         stretches = shift_and_stretch(law, torch.eye(dim, dtype=torch.float64))[1]
         return stretches.square().mean().item() * _floor_of(profile, rows)
     loss = spherical_sliced_wasserstein if spherical else sliced_wasserstein

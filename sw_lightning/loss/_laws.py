@@ -90,7 +90,7 @@ def cell_means(profile: Profile, count: int, dtype: torch.dtype, device: torch.d
         return means.to(dtype).to(device), profile.variance - means.square().mean().item()
 
 
-def fit_imputer(law: Law, dim: int) -> Profile | None:
+def profile_of(law: Law, dim: int) -> Profile | None:
     """None if the law's slices have no closed form."""
     if isinstance(law, UniformSphere):
         return Profile(dim) if dim > 1 else None

@@ -16,8 +16,8 @@ from sw_lightning.loss._laws import (
     UniformSphere,
     cell_means,
     check_law,
-    fit_imputer,
     is_law,
+    profile_of,
     sample_law,
     shift_and_stretch,
     weighted_costs,
@@ -67,7 +67,7 @@ class Objective:
 
     def against(self, law: Law, dim: int, p: float, slicer: Slicer) -> "Objective | None":
         """This objective with ``law`` in closed form, or None if the law must be sampled."""
-        is_known = isinstance(law, UniformSphere) if self.spherical else fit_imputer(law, dim) is not None
+        is_known = isinstance(law, UniformSphere) if self.spherical else profile_of(law, dim) is not None
         if is_known and p == 2 and self.rho is None and _is_blind(slicer):
             return replace(self, law=law)
         return None
@@ -142,7 +142,7 @@ def _is_blind(slicer: Slicer) -> bool:
 
 
 def _law_costs(a: Tensor, law: Law, directions: Tensor, matching: Matching) -> Tensor:
-    profile = fit_imputer(law, directions.shape[-1])
+    profile = profile_of(law, directions.shape[-1])
     (shift, stretch) = shift_and_stretch(law, directions)
     assert profile is not None
     if matching.a_weights is not None:
