@@ -17,7 +17,7 @@ from sw_lightning._common.random import derived_generator, seeded
 from sw_lightning.modules._coordinates import FLOW_MATCHING, NetworkStage
 from sw_lightning.modules._networks import FlowNetwork
 from sw_lightning.modules._teaching import Pool, drawn_rows, teach
-from sw_lightning.stages import Batch, Chain
+from sw_lightning.stages import Batch, Chain, TailStage
 
 if TYPE_CHECKING:
     from sw_lightning.modules._network import NetworkModule
@@ -147,6 +147,18 @@ class StageFitter:
         self._refit(module.after, Chain(fitted=[*self._up_to_network(), *kept]))
         if module.is_network_left_out:
             module.after.prepend(stand_in)
+        if module.before.plan and len(self.examples.whole.source):
+            self._draw_in_tails()
+
+    def _draw_in_tails(self) -> None:
+        """``Chain.fit`` would leave out the very rows that this is for."""
+        after = self.module.after
+        with self._on_first_rank(after) as seconds:
+            if seconds is not None:
+                whole = Chain(fitted=[*self._up_to_network(), *after.to(self.module.coordinates.unit)])
+                rows = self.left_by(whole, self.examples.whole.without_weightless().without_far_values(), "whole")
+                if (tails := TailStage()).fit(rows, None):
+                    after.append(tails)
 
     def _up_to_network(self) -> Chain:
         with in_eval_mode(self.module):

@@ -2,7 +2,7 @@
 
 from sw_lightning.stages._batch import Batch, far_values, thinning
 from sw_lightning.stages._chain import BestOf, Chain, Step, take_saved_shapes
-from sw_lightning.stages._columns import ColumnStage, LimitsStage, NormalScoresStage, RoundingStage
+from sw_lightning.stages._columns import ColumnStage, LimitsStage, NormalScoresStage, RoundingStage, TailStage
 from sw_lightning.stages._covariates import CovariateStage
 from sw_lightning.stages._discrepancy import Discrepancy
 from sw_lightning.stages._linear import LEAST_STRETCHED_ROWS, GaussianStage, ShiftStage

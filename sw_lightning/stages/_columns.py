@@ -192,6 +192,33 @@ class RoundingStage(Stage):
         return torch.where(self.is_whole > 0, rows.round(), rows)
 
 
+class TailStage(Stage):
+    """Draws in a column's outputs beyond the target's range, if training rows land over its width outside.
+
+    That happens to the few other values of a column that is nearly constant in the source.
+    """
+
+    name = "tails"
+    ends: Tensor
+    slopes: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("ends", torch.empty(0))
+        self.register_buffer("slopes", torch.empty(0))
+
+    def fit(self, training: Batch, validation: Batch | None) -> bool:
+        self.ends = torch.stack(training.target.aminmax(dim=0))
+        allowed = self.ends.diff(dim=0) / 2
+        beyond = torch.stack([self.ends[0] - training.source.amin(0), training.source.amax(0) - self.ends[1]])
+        self.slopes = torch.where((beyond > 2 * allowed) & (allowed > 0), allowed / beyond, 1.0)
+        return bool((self.slopes < 1).any())
+
+    def forward(self, rows: Tensor) -> Tensor:
+        below = (rows - self.ends[0]).clamp_max(0) * (self.slopes[0] - 1)
+        return rows + below + (rows - self.ends[1]).clamp_min(0) * (self.slopes[1] - 1)
+
+
 class LimitsStage(Stage):
     """Holds outputs to ``limits``, as ``clipped`` takes them, so that counts are whole and amounts are not negative."""
 
