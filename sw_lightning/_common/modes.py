@@ -55,3 +55,13 @@ def in_float32(module: nn.Module, device: torch.device) -> Iterator[None]:
             value.data = data
         for buffer, saved in buffers:
             buffer.copy_(saved)
+
+
+def is_recomputing() -> bool:
+    """Whether a forward pass runs inside a backward one, as under activation checkpointing."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def is_sharded(model: nn.Module) -> bool:
+    """Whether FSDP has spread the weights over the ranks, so that every pass needs all of them."""
+    return any("FSDP" in type(part).__name__ or "FullySharded" in type(part).__name__ for part in model.modules())

@@ -10,14 +10,16 @@ from torch import Tensor, nn
 
 from sw_lightning._common import distributed as group
 from sw_lightning._common.checks import as_tensor, check_count, check_order, choose, wants_portable, working_dtype
+from sw_lightning._common.modes import is_recomputing
 from sw_lightning._common.random import Draws, derived_generator, derived_seed
 from sw_lightning.formats import migrate_loss_weights
+from sw_lightning.loss._classes import ClassClouds
 from sw_lightning.loss._evaluation import evaluate_any, is_batch, local_clouds
 from sw_lightning.loss._global_batch import Agreement, sharded_clouds
 from sw_lightning.loss._laws import Law, is_law
 from sw_lightning.loss._objectives import GreatCircles, Objective, settled_target
 from sw_lightning.loss._record import LossRecord, reported
-from sw_lightning.slicers import Slicer, UniformSlicer, make_slicer
+from sw_lightning.slicers import AxesSlicer, Slicer, UniformSlicer, make_slicer
 
 # These have no generator of their own.
 _DRAWN_ON_THE_HOST = ("cpu", "meta", "xla")
@@ -33,6 +35,11 @@ class SeededStream(nn.Module):
         self.set_extra_state(torch.zeros(2, device="cpu"))
 
     def next_generator(self) -> torch.Generator:
+        if not torch.compiler.is_compiling() and is_recomputing():
+            raise RuntimeError(
+                "activation checkpointing would give a loss with seed= other directions in the backward pass; "
+                "call the loss outside the checkpointed function, or leave out the seed"
+            )
         return _next_generator(self.calls, self.seed, self.training)
 
     def next_directions(self, count: int, x: Tensor, y: Tensor) -> Tensor:
@@ -154,6 +161,7 @@ class SlicedWassersteinLoss(nn.Module):
         self.record: LossRecord | None = None
         self.register_load_state_dict_pre_hook(_complete_state)
 
+    @torch._jit_internal._drop  # TorchScript cannot compile it, and must still export a model that holds it
     def forward(
         self,
         x: Tensor,
@@ -162,8 +170,20 @@ class SlicedWassersteinLoss(nn.Module):
         y_weights: Tensor | None = None,
         *,
         directions: Tensor | None = None,
+        x_labels: Tensor | None = None,
+        y_labels: Tensor | None = None,
     ) -> Tensor:
-        """Compare ``x`` (..., n, d) with ``y`` (..., m, d) or a law. A pair's weights are normalised over all ranks."""
+        """Compare ``x`` (..., n, d) with ``y`` (..., m, d) or a law. A pair's weights are normalised over all ranks.
+
+        With whole-number labels, of shapes (n,) and (m,), rows meet only rows of their own class. SW_p^p is then the
+        mean of the classes' values, each weighted by the mean of its two proportions. A class that either cloud lacks
+        is left out. Several ranks then exchange the rows themselves.
+        """
+        has_labels = x_labels is not None or y_labels is not None
+        if has_labels and (is_law(y) or not self._objective.is_plain):
+            raise ValueError(
+                "labels need two clouds and the plain loss; leave out spherical=, rho= or the distribution"
+            )
         like_y: Any = x if is_law(y) else y
         is_sharded = self.sync and group.world_size() > 1 and not is_batch(x, like_y)
         stream = self._stream
@@ -186,7 +206,10 @@ class SlicedWassersteinLoss(nn.Module):
             clouds = sharded_clouds(*problem, agreement, objective) if is_sharded else local_clouds(*problem, objective)
             if stream is not None and generator is not None:
                 clouds.random.on_device = twin_on(clouds.random.device, generator, is_sharded)
-            record = evaluate_any(clouds, self.slicer, self.num_slices, self.root, directions, objective)
+            compared = ClassClouds(clouds, x_labels, y_labels, is_sharded) if has_labels else clouds
+            record = evaluate_any(compared, self.slicer, self.num_slices, self.root, directions, objective)
+            if has_labels:
+                record = record._replace(x=clouds._local[0], y=clouds._local[1])
         self.record = record.detached()
         value = reported(record, objective.law)
         if value.ndim == 0 or self.reduction == "none":
@@ -223,4 +246,7 @@ def _complete_state(loss: nn.Module, state: dict[str, object], prefix: str, *_: 
     """Weights from before the loss was added to a model leave the loss as it is, even when loaded strictly."""
     if not any(key.startswith(prefix) for key in state):
         state.update(loss.state_dict(prefix=prefix))
+    for key, value in loss.state_dict(prefix=prefix).items():
+        if key == f"{prefix}slicer._extra_state" and isinstance(loss.slicer, AxesSlicer):  # it can start afresh
+            state.setdefault(key, value)
     migrate_loss_weights(state, prefix)

@@ -1,6 +1,7 @@
 """Slicers: how directions are chosen, and how their costs are weighted."""
 
 from sw_lightning.slicers._ascent import MaxKSWSlicer, MaxSWSlicer
+from sw_lightning.slicers._axes import AxesSlicer
 from sw_lightning.slicers._base import Clouds, Slicer
 from sw_lightning.slicers._distributional import DSWSlicer
 from sw_lightning.slicers._learned import LearnedSlicer
@@ -12,6 +13,7 @@ from sw_lightning.slicers._uniform import QMCSlicer, UniformSlicer
 from sw_lightning.slicers._weighted import EBRPSWSlicer, EBSWSlicer, PhiWeightedSlicer, RPSWSlicer
 
 __all__ = [
+    "AxesSlicer",
     "Clouds",
     "DSWSlicer",
     "EBRPSWSlicer",

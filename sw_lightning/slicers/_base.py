@@ -143,6 +143,8 @@ class Slicer(nn.Module):
     goes in buffers or in ``get_extra_state``.
     """
 
+    __jit_unused_properties__ = ("has_features",)
+
     @property
     def has_features(self) -> bool:
         """Whether this slicer's class overrides ``features``."""

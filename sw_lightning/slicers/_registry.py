@@ -5,6 +5,7 @@ from typing import Any
 
 from sw_lightning._common.checks import choose
 from sw_lightning.slicers._ascent import MaxKSWSlicer, MaxSWSlicer
+from sw_lightning.slicers._axes import AxesSlicer
 from sw_lightning.slicers._base import Slicer
 from sw_lightning.slicers._distributional import DSWSlicer
 from sw_lightning.slicers._learned import LearnedSlicer
@@ -27,6 +28,7 @@ _BUILT_IN: dict[str, type[Slicer]] = {
     "ebrpsw": EBRPSWSlicer,
     "subspace": SubspaceSlicer,
     "qmc": QMCSlicer,
+    "axes": AxesSlicer,
     "learned": LearnedSlicer,
 }
 _registered = dict(_BUILT_IN)
