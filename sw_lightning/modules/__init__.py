@@ -5,6 +5,7 @@ from sw_lightning.modules._best_weights import Stopping
 from sw_lightning.modules._dataset_flow import DatasetFlow
 from sw_lightning.modules._generator import SWGenerator
 from sw_lightning.modules._methods import GENERATOR_PRESETS, TRANSLATOR_PRESETS, Adam, Method
+from sw_lightning.modules._network import NetworkModule
 from sw_lightning.modules._particle_flow import ParticleFlow
 from sw_lightning.modules._penalties import Displacement, SemiDual
 from sw_lightning.modules._teaching import Teaching

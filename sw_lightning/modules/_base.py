@@ -12,7 +12,8 @@ from torch.optim import Optimizer
 
 from sw_lightning._common import distributed as group
 from sw_lightning._common.checks import check_rate, check_share
-from sw_lightning._common.modes import HALF_TYPES, in_eval_mode, in_float32, same_randomness
+from sw_lightning._common.loaders import without_padding
+from sw_lightning._common.modes import HALF_TYPES, in_eval_mode, in_float32, is_recomputing, same_randomness
 from sw_lightning._common.numerics import mean_variance
 from sw_lightning._common.random import Draws, derived_generator
 from sw_lightning.loss import LossRecord, SlicedWassersteinLoss
@@ -48,6 +49,8 @@ class CloudPair(NamedTuple):
         x_weights: Shape (n,), or None for equal weights.
         y_weights: Shape (m,), likewise.
         penalty: A scalar that is added to what training descends. The automatic rate takes it to be mild.
+        x_labels: Whole numbers, shape (n,). With labels, rows meet only rows of their own class.
+        y_labels: Shape (m,), likewise.
     """
 
     x: Tensor
@@ -55,6 +58,8 @@ class CloudPair(NamedTuple):
     x_weights: Tensor | None = None
     y_weights: Tensor | None = None
     penalty: Tensor | None = None
+    x_labels: Tensor | None = None
+    y_labels: Tensor | None = None
 
 
 class SWModule(StoredModule):
@@ -117,8 +122,9 @@ class SWModule(StoredModule):
         described = (slicer, dict(slicer_options or {})) if isinstance(slicer, str) else describe_slicer(slicer)
         own = {"slicer": described is None, "optimizer": optimizer is not None, "scheduler": scheduler is not None}
         self._own_objects += [name for name, given in own.items() if given]
-        name, options = described or ("sw", {})
-        self._keep_settings(slicer=name, slicer_options=options, num_slices=num_slices, p=p, root=root, lr=self.lr)
+        if described is not None:  # LightningCLI would put a stored name in place of the user's own slicer
+            self._keep_settings(slicer=described[0], slicer_options=described[1])
+        self._keep_settings(num_slices=num_slices, p=p, root=root, lr=self.lr)
         self._keep_settings(schedule=schedule, momentum=momentum, on_divergence=on_divergence)
         self._session = Session()
 
@@ -141,9 +147,17 @@ class SWModule(StoredModule):
 
         They differ between ranks, and repeat on resuming.
         """
-        later = [self._session.draws] if self._session.draws else []
-        self._session.draws += 1
-        keys: list[int | str] = [self.seed, "noise", self.training, self._progress.batches, group.rank(), *later]
+        session = self._session
+        if not is_recomputing():
+            session.draws.append((count, dim))
+            place = len(session.draws) - 1
+        elif session.draws.count((count, dim)) == 1:
+            place = session.draws.index((count, dim))
+        else:
+            raise RuntimeError("activation checkpointing cannot tell which noise to repeat; draw it outside the block")
+        # A training batch has been counted by the time of its backward pass.
+        batches = self._progress.batches - (session.counted and is_recomputing())
+        keys: list[int | str] = [self.seed, "noise", self.training, batches, group.rank(), *[place] * bool(place)]
         dtype = next((weight.dtype for weight in self.parameters()), torch.get_default_dtype())
         return Draws(derived_generator(*keys, device=self.device), dtype, self.device).normal(count, dim)
 
@@ -163,7 +177,7 @@ class SWModule(StoredModule):
         return self._guard.state.back_offs
 
     def configure_optimizers(self) -> Any:
-        trained: list[Tensor] = [parameter for parameter in self.parameters() if parameter.requires_grad]
+        trained = self._trained_parameters()
         if self._make_optimizer is None:
             optimizer = self._own_optimizer(trained)
             automatic = True
@@ -174,6 +188,11 @@ class SWModule(StoredModule):
             return optimizer
         scheduler = optimizers.scheduler_config(self._make_scheduler, optimizer, self.automatic_optimization)
         return {"optimizer": optimizer, "lr_scheduler": scheduler}
+
+    def _trained_parameters(self) -> list[Tensor]:
+        """Descending a slicer's own weights would only blind it."""
+        named = self.named_parameters()
+        return [weight for name, weight in named if weight.requires_grad and not name.startswith("loss.slicer.")]
 
     def _own_optimizer(self, parameters: list[Tensor]) -> Optimizer:
         rate = UNIT_RATE if isinstance(self.lr, str) else self.lr
@@ -222,7 +241,8 @@ class SWModule(StoredModule):
         return Observation(self.global_step, self._session.total_steps, self.loss.record)
 
     def _pair(self, batch: Any) -> CloudPair:
-        self._session.draws = 0
+        self._session.draws = []
+        self._session.counted = False
         return CloudPair(*self.clouds(batch))
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
@@ -260,7 +280,7 @@ class SWModule(StoredModule):
                 return self._trained_rows(batch)
 
         with in_float32(self, self.device):
-            return network_curvature(forward, [weight for weight in self.parameters() if weight.requires_grad])
+            return network_curvature(forward, self._trained_parameters())
 
     @contextmanager
     def _measuring(self, evaluating: bool = True) -> Iterator[None]:
@@ -287,6 +307,7 @@ class SWModule(StoredModule):
         record = self._record()._replace(value=loss)
         self._watch_order(batch, pair)
         self._progress.batches += 1
+        self._session.counted = True
         if not self._guard.started:
             self._guard.start(self._shared(record.squared), self._spread(pair.y), untouched)
         self._guard.record(record.squared, self._weights)
@@ -300,9 +321,13 @@ class SWModule(StoredModule):
         given = self.loss.lockstep
         self.loss.lockstep = given or (self._session.in_lockstep and type(self).training_step is SWModule.training_step)
         try:
-            return self.loss(*pair[:4])
+            return self._loss_of(pair)
         finally:
             self.loss.lockstep = given
+
+    def _loss_of(self, pair: CloudPair) -> Tensor:
+        labels = {} if pair.x_labels is None else {"x_labels": pair.x_labels, "y_labels": pair.y_labels}
+        return self.loss(*pair[:4], **labels)
 
     def _record(self) -> LossRecord:
         assert self.loss.record is not None
@@ -337,7 +362,7 @@ class SWModule(StoredModule):
             self.controller.review(self._weights(), step)
 
     def _final_squared(self, batch: Any) -> Tensor:
-        self.loss(*self._pair(batch)[:4])
+        self._loss_of(self._pair(batch))
         return self._record().squared
 
     def _log_now(self, name: str, value: Tensor, step: int) -> None:
@@ -355,11 +380,14 @@ class SWModule(StoredModule):
         session.batch = session.controlled = None
         self.controller.detach()
 
-    def validation_step(self, batch: Any, batch_idx: int) -> None:
-        self.log("val_loss", self.loss(*self._pair(batch)[:4]), batch_size=1, sync_dist=True)
+    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        self._log_loss("val_loss", without_padding(batch, batch_idx, self.trainer.val_dataloaders, dataloader_idx))
 
-    def test_step(self, batch: Any, batch_idx: int) -> None:
-        self.log("test_loss", self.loss(*self._pair(batch)[:4]), batch_size=1, sync_dist=True)
+    def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        self._log_loss("test_loss", without_padding(batch, batch_idx, self.trainer.test_dataloaders, dataloader_idx))
+
+    def _log_loss(self, name: str, batch: Any) -> None:
+        self.log(name, self._loss_of(self._pair(batch)), batch_size=1, sync_dist=True)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_session": None}

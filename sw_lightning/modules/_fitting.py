@@ -1,12 +1,13 @@
 """The rows that a module's stages are fitted to, and fitting them alike on every rank."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
+from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from sw_lightning._common import distributed as group
@@ -42,6 +43,22 @@ def read_loader(loader: object, unpack: Callable[[Any], Batch]) -> Batch | None:
     """Up to 20,000 rows of each cloud, alike on every rank. None if the loader cannot be read twice."""
     if isinstance(rows := getattr(loader, "dataset", None), Batch):
         return rows
+    loaders = list(loader.values()) if isinstance(loader, Mapping) else loader
+    if isinstance(loaders, list | tuple) and all(isinstance(one, DataLoader) for one in loaders):
+        clouds = [read_loader(one, lambda batch: Batch(torch.empty(0), first_part(batch))) for one in loaders]
+        if not all(clouds):
+            return None
+        parts = [cloud.target for cloud in clouds if cloud]
+        return unpack(dict(zip(loader, parts, strict=True)) if isinstance(loader, Mapping) else parts)
+    return _read_batches(loader, unpack)
+
+
+def first_part(batch: Any) -> Any:
+    """The rows of a batch that may be ``(rows,)`` or ``(rows, labels)``."""
+    return batch[0] if isinstance(batch, list | tuple) and isinstance(batch[0], Tensor) and batch[0].ndim > 1 else batch
+
+
+def _read_batches(loader: object, unpack: Callable[[Any], Batch]) -> Batch | None:
     parts = []
     count = 0
     for batch in _batches(loader):

@@ -2,8 +2,8 @@
 
 import math
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,11 @@ from torch.optim import Optimizer
 
 from sw_lightning._common import distributed as group
 from sw_lightning._common.checks import Array, as_tensor, check_count
+from sw_lightning._common.loaders import nth_loader
 from sw_lightning._common.modes import in_eval_mode
 from sw_lightning._common.names import ordered_rows
 from sw_lightning._common.numerics import clipped, full_precision, tame_padding
+from sw_lightning._common.paths import first_line
 from sw_lightning._common.progress import showing_progress
 from sw_lightning.formats import migrate_network_weights, widths_of_untaught_chain
 from sw_lightning.loss import LossRecord
@@ -64,7 +66,8 @@ class NetworkModule(SWModule):
         momentum: float | None = None,
         **settings: Any,
     ) -> None:
-        method = self.method_for(preset)
+        preset_method = self.method_for(preset)
+        method = preset_method if network is None else self._for_own_network(preset, momentum, settings)
         if momentum is None:
             momentum = method.momentum if settings.get("optimizer") is None else 0.0
         super().__init__(
@@ -77,10 +80,10 @@ class NetworkModule(SWModule):
             check_count("patience", patience)
         if network is not None:
             self._own_objects.append("network")
-        if self.presets.get(method.name) != method:
+        if self.presets.get(method.name) != preset_method:
             self._own_objects.append("preset")
-        self._preset = method
-        self.method = (method if network is None else method.for_own_network()).for_slicer(self.loss.slicer)
+        self._preset = preset_method
+        self.method = method.for_slicer(self.loss.slicer)
         self.dim = dim
         self.columns: list[str] | None = None
         self.limits: Tensor | None = None
@@ -91,6 +94,10 @@ class NetworkModule(SWModule):
         self._keep_settings(dim=dim, hidden=hidden, preset=name, patience=patience)
         self.register_load_state_dict_pre_hook(_migrate)
         self.register_load_state_dict_post_hook(_place_stages)
+
+    @classmethod
+    def _for_own_network(cls, preset: str | Method | None, momentum: float | None, settings: dict[str, Any]) -> Method:
+        return cls.method_for(preset).for_own_network()
 
     def _build(self, input_dim: int, network: nn.Module | None, first_steps: Sequence[Step] = ()) -> None:
         self._input_dim = input_dim
@@ -105,6 +112,8 @@ class NetworkModule(SWModule):
         self.network = method.network([inputs, *self.hparams["hidden"], outputs]) if network is None else network
         is_validated = method.validation or self._patience is not None
         self.best_weights = BestWeights(self.network, method.stopping) if is_validated else None
+        if network is not None and self.coordinates.checks_width:
+            _check_own_network(network, inputs, outputs, method.name)
         self.teacher = None if method.teaching is None else Teacher(self.network)
         if self.coordinates.checks_width:
             self.loss.slicer.prepare(outputs)
@@ -170,6 +179,16 @@ class NetworkModule(SWModule):
             return self.network
         return self.best_weights.network
 
+    @contextmanager
+    def following_training(self) -> Iterator[None]:
+        """Until training ends, eval mode uses the latest weights inside the block, and not those last chosen."""
+        session = self._session
+        session.is_measuring = session.validation is not None and self._progress.finished_within is None
+        try:
+            yield
+        finally:
+            session.is_measuring = False
+
     def forward(self, inputs: Tensor, context: Tensor | None = None) -> Tensor:
         rows = self.before(inputs, context)
         outputs = self.after(rows if self.is_network_left_out else self.coordinates(rows, self._network_in_use()))
@@ -217,7 +236,11 @@ class NetworkModule(SWModule):
             progress = self.global_step / (session.total_steps if session.total_steps < math.inf else _ENDLESS_STEPS)
             penalty = self.method.penalty(coordinates, self.network, standard, moved, min(1.0, progress))
         weights = standard.source_weights, standard.target_weights
-        return CloudPair(coordinates.seen(moved), coordinates.seen(standard.target), *weights, penalty)
+        labels = self._labels(standard)
+        return CloudPair(coordinates.seen(moved), coordinates.seen(standard.target), *weights, penalty, labels, labels)
+
+    def _labels(self, batch: Batch) -> Tensor | None:
+        return None
 
     def in_data_units(self, batch: Any, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         if not self.coordinates.needs_all_rows:
@@ -277,7 +300,9 @@ class NetworkModule(SWModule):
         if given is not None:
             return given._replace(whole=whole)
         return Examples(
-            whole, whole, read_loader(self.trainer.val_dataloaders, self._checked) if self.best_weights else None
+            whole,
+            whole,
+            read_loader(nth_loader(self.trainer.val_dataloaders, 0), self._checked) if self.best_weights else None,
         )
 
     def _validation(self, fitter: StageFitter) -> Validation | None:
@@ -350,7 +375,7 @@ class NetworkModule(SWModule):
         return self.coordinates.sharpens and super()._curvature_is_due()
 
     def _trained_rows(self, batch: Any) -> Tensor:
-        self._session.draws = 0
+        self._session.draws = []
         return self.coordinates.trained_rows(self._standard(batch).source, self.network)
 
     def _objective(self, record: LossRecord) -> Tensor:
@@ -394,6 +419,20 @@ class NetworkModule(SWModule):
         """Trace the map that eval mode uses. ``method`` is ignored, since the loss cannot be scripted."""
         inputs = self.example_inputs() if example_inputs is None else example_inputs
         return super().to_torchscript(file_path, "trace", inputs, **kwargs)
+
+
+def _check_own_network(network: nn.Module, inputs: int, outputs: int, preset: str) -> None:
+    like = next(network.parameters(), torch.zeros(0))
+    try:
+        with in_eval_mode(network), torch.random.fork_rng([]):
+            found = f"gives shape {tuple(network(like.new_zeros(2, inputs)).shape)}"
+    except RuntimeError as error:
+        found = f"fails ({first_line(error)})"
+    if found != f"gives shape {(2, outputs)}":
+        raise ValueError(
+            f"preset={preset!r} needs a network from shape {(2, inputs)} to {(2, outputs)}, and yours {found}; "
+            "check dim=, or leave out the preset, which takes a network of any output shape"
+        )
 
 
 def _migrate(module: NetworkModule, state: dict[str, Any], prefix: str, *_: object) -> None:

@@ -1,5 +1,7 @@
 """The paper's networks have no closed-form start, and the loss sees their outputs as they are."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -21,6 +23,20 @@ class BareGenerator(Coordinates):
 
     def trained_rows(self, standard: Tensor, network: Network) -> Tensor:
         return network(standard)
+
+
+class ClassGenerator(BareGenerator):
+    """Its inputs are noise and then one-hot classes, which a network of the user's gets as two arguments."""
+
+    def __init__(self, noise_dim: int, input_dim: int, dim: int) -> None:
+        super().__init__(input_dim, dim)
+        self._noise_dim = noise_dim
+
+    def moved(self, standard: Tensor, network: Callable[..., Tensor]) -> Tensor:
+        return network(standard[:, : self._noise_dim], standard[:, self._noise_dim :].argmax(1))
+
+    def trained_rows(self, standard: Tensor, network: Network) -> Tensor:
+        return self.moved(standard, network)
 
 
 class BareTranslator(BareGenerator):

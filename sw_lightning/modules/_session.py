@@ -71,7 +71,8 @@ class Session:
     total_steps: float = math.inf
     checked_at: int = -1
     prepared_at: int = -1
-    draws: int = 0
+    draws: list[tuple[int, int]] = field(default_factory=list)
+    counted: bool = False
     batch: object = None
     timed_at: float = 0.0
     in_lockstep: bool = False

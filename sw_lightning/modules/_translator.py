@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from sw_lightning._common.checks import Array, choose
 from sw_lightning._common.names import ordered_rows
+from sw_lightning.modules._fitting import first_part
 from sw_lightning.modules._methods import TRANSLATOR_PRESETS
 from sw_lightning.modules._network import NetworkModule, named
 from sw_lightning.stages import Batch, CovariateStage, SharesStage
@@ -17,7 +18,7 @@ class ResidualTranslator(NetworkModule):
     """Learns a map T so that translated source rows match the target in SW_p^p.
 
     A batch is a ``Batch``, or a dict with its fields as keys. A tuple ``(source, target)`` of shapes (n, d) and (m, d)
-    will do, and may go on with their weights.
+    will do, and may go on with their weights. Two loaders may each give ``(rows, labels)``, whose labels are ignored.
 
     Args:
         dim: d.
@@ -76,15 +77,15 @@ class ResidualTranslator(NetworkModule):
         source = ordered_rows(source, self.columns)
         return self._evaluated(self._rows("source", source), context).reshape(source.shape).to(source.device)
 
-    def predict_step(self, batch: Any, batch_idx: int = 0) -> Tensor:
+    def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
         if isinstance(batch, Mapping):
-            return self.predict(named(batch, "source"))
+            return self.predict(first_part(named(batch, "source")))
         return self.predict(batch[0] if isinstance(batch, list | tuple) else batch)
 
     def _given(self, batch: Any) -> Batch:
         if isinstance(batch, Mapping):
             optional = {name: batch.get(name) for name in Batch._fields[2:]}
-            return Batch(named(batch, "source"), named(batch, "target"), **optional)
+            return Batch(first_part(named(batch, "source")), first_part(named(batch, "target")), **optional)
         if not (isinstance(batch, Batch) or (isinstance(batch, list | tuple) and len(batch) in (2, 4))):
             raise ValueError("a batch must be (source, target), or (source, target, source_weights, target_weights)")
-        return Batch(*batch)
+        return Batch(first_part(batch[0]), first_part(batch[1]), *batch[2:])
