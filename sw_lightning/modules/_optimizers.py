@@ -19,6 +19,7 @@ UNIT_RATE = 1.0
 
 def users_optimizer(make: OptimizerCallable, parameters: list[Tensor], lr: float | str) -> tuple[Optimizer, bool]:
     """Build it, and say whether its rate is left to be automatic. Only SGD that was given no rate is."""
+    make = _without_filled_rate(make)
     kind = make.func if isinstance(make, partial) else make
     if isinstance(kind, type) and "lr" not in getattr(make, "keywords", {}):
         if not isinstance(lr, str) or issubclass(kind, SGD):
@@ -36,6 +37,17 @@ def users_optimizer(make: OptimizerCallable, parameters: list[Tensor], lr: float
             f"lr={lr} contradicts the rate {own} of your {type(optimizer).__name__}; give only one of them"
         )
     return optimizer, False
+
+
+def _without_filled_rate(make: OptimizerCallable) -> OptimizerCallable:
+    """LightningCLI fills in every default, so there a class's default rate counts as none given."""
+    if not (isinstance(make, partial) and make.func.__module__.startswith("jsonargparse")):
+        return make
+    kind = next((one for one in make.args if isinstance(one, type) and issubclass(one, Optimizer)), None)
+    rate = kind and inspect.signature(kind).parameters.get("lr")
+    if kind is None or not rate or make.keywords.get("lr") != rate.default:
+        return make
+    return partial(kind, **{name: value for name, value in make.keywords.items() if name != "lr"})
 
 
 def check_factory(name: str, make: object, example: str) -> None:
