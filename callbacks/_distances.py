@@ -33,8 +33,9 @@ class DistanceMonitor(EvaluatingCallback):
     Stop on ``w2_debiased``, which is ``debiased_wasserstein``: squared, about 0 for a perfect model, and with the
     standard error ``w2_debiased_error``. The rooted ``w2``, ``sw2`` and ``bures`` are logged too, but in many
     dimensions ``w2`` prefers a model that has collapsed. ``spread_ratio`` shows that: it is the outputs' standard
-    deviation over the target's. ``w2_halves`` is the rooted W_2 between halves of the two clouds, and
-    ``w2_halves_floor`` that between a cloud's own halves. They meet when training is done.
+    deviation over the target's. ``spread`` is that deviation itself, for when both clouds move. ``w2_halves`` is the
+    rooted W_2 between halves of the two clouds, and ``w2_halves_floor`` that between a cloud's own halves. They meet
+    when training is done.
 
     With no arguments it measures the clouds that the module's SW loss compares, which are training rows. Each value has
     a ``_start`` and, given ``reference``, a ``_floor``: the same measure for real target rows in place of the outputs.
@@ -52,7 +53,17 @@ class DistanceMonitor(EvaluatingCallback):
         every_n_steps: Evaluate after every so many updates.
     """
 
-    _KEYS = ("w2_debiased", "w2", "sw2", "bures", "w2_debiased_error", "w2_halves", "w2_halves_floor", "spread_ratio")
+    _KEYS = (
+        "w2_debiased",
+        "w2",
+        "sw2",
+        "bures",
+        "w2_debiased_error",
+        "w2_halves",
+        "w2_halves_floor",
+        "spread_ratio",
+        "spread",
+    )
 
     def __init__(
         self,
@@ -111,7 +122,8 @@ class DistanceMonitor(EvaluatingCallback):
                 "w2_halves": between**0.5,
                 "w2_halves_floor": within**0.5,
             }
-        return values | {"spread_ratio": (mean_variance(x) / (mean_variance(y) or math.nan)) ** 0.5}
+        spread = mean_variance(x) ** 0.5
+        return values | {"spread": spread, "spread_ratio": spread / (mean_variance(y) ** 0.5 or math.nan)}
 
     def _evaluate(self, trainer: Trainer, pairs: list[tuple[Tensor, Tensor]], is_start: bool) -> dict[str, float]:
         values = self._distances(pairs)

@@ -11,16 +11,18 @@ from torch.optim import Optimizer
 
 from sw_lightning._common.checks import check_count, check_order, check_positive, check_share, choose
 from sw_lightning._common.figures import spectrum_figure
+from sw_lightning._common.modes import is_sharded
 from sw_lightning.callbacks import _readouts as readouts
 from sw_lightning.callbacks._base import EitherCallback, can_trace, log_figure, log_scalars
+from sw_lightning.callbacks._collapse import Sighting, collapse_message, sighting_of
 from sw_lightning.callbacks._optimizer_state import Policy, is_sgd
 from sw_lightning.callbacks._probe import Probe
-from sw_lightning.callbacks._strategies import ForeignModuleRate, OwnRate, Strategy, TermScale
+from sw_lightning.callbacks._strategies import ForeignModuleRate, OwnRate, ReportOnly, Strategy, TermScale
 from sw_lightning.callbacks._terms import Convention, Term
 from sw_lightning.callbacks._verdict import names
 from sw_lightning.callbacks._watch import Estimate, Estimates, Samples, Watch, agreed_terms, held_losses
 from sw_lightning.formats import FORMAT, migrated_callback_state
-from sw_lightning.loss import SlicedWassersteinLoss
+from sw_lightning.loss import LossRecord, SlicedWassersteinLoss
 from sw_lightning.modules import SWModule
 from sw_lightning.theory import DimensionEstimator, make_estimator
 
@@ -30,6 +32,10 @@ _LONGEST_LOOK = 10
 _FIRST_READING = 50
 _LONGEST_READING = 800
 _LEAST_READINGS = 3
+# The closing lines come from these, counted back from the last step.
+_LAST_READINGS = (1, 4, 7)
+_LEAST_STEPS = 100
+_SIGHTINGS = 40
 
 
 class ESSFCallback(EitherCallback):
@@ -38,7 +44,8 @@ class ESSFCallback(EitherCallback):
     It watches a training step now and then, to find the clouds that the SW term compares, its p and root, and whether
     the loss has other terms. In someone else's module, it raises the rate no further than the measured curvature
     allows. With Adam, with other terms, or with no SW term found, it changes nothing unless an argument says so. With
-    any optimiser it logs ``readouts``, and ends with advice from them. It works under
+    any optimiser it logs ``readouts``, and ends with advice from them. It also logs ``essf/rank_ratio``, the effective
+    dimension of the term's moving cloud over its target's, and says once if rank or scale is being lost. It works under
     ``lightning.pytorch`` and ``pytorch_lightning``.
 
     Args:
@@ -122,6 +129,8 @@ class ESSFCallback(EitherCallback):
         self._read_at = 0
         self._has_found: bool | None = None
         self._drawn = False
+        self._sightings: list[Sighting] = []
+        self._has_warned = self._wants_sighting = False
 
     @property
     def effective_dim(self) -> float | None:
@@ -161,6 +170,11 @@ class ESSFCallback(EitherCallback):
         """
         return readouts.recent(self._readouts)
 
+    @property
+    def saw_collapse(self) -> bool:
+        """Whether it has said that the term's moving cloud is losing rank or scale."""
+        return self._has_warned
+
     def scale(self, term: Tensor) -> Tensor:
         """In ``mode="loss"``, multiply an SW term by hand. The callback then scales no term by itself."""
         if self.mode != "loss":
@@ -196,6 +210,7 @@ class ESSFCallback(EitherCallback):
                 raise ValueError(f"ESSFCallback(lr='auto') contradicts the module's lr={pl_module.lr}; give only one")
         self._followed = None if self._chosen_loss is None else held[0].slicer
         self._first_batch = self._watch.batches
+        self._last_step = trainer.estimated_stepping_batches
         self._strategy = self._strategy_for(trainer, pl_module, held)
 
     def _strategy_for(self, trainer: Trainer, module: LightningModule, held: list[SlicedWassersteinLoss]) -> Strategy:
@@ -203,6 +218,8 @@ class ESSFCallback(EitherCallback):
             return TermScale(self._watch, trainer, held)
         if isinstance(module, SWModule):
             return OwnRate(self._watch, trainer, held)
+        if is_sharded(trainer.strategy.model or module):
+            return ReportOnly(self._watch, trainer, held)
         return ForeignModuleRate(self._watch, trainer, self._policy, self._chosen_optimizer, self._saved["lanes"])
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
@@ -218,25 +235,51 @@ class ESSFCallback(EitherCallback):
         is_due = watch.batches >= watch.look_at and is_allowed
         strategy.start_batch(begins_look := is_due and self._look_began is None)
         self._look_began = watch.batches if begins_look else self._look_began
-        if is_due or (strategy.watches_every_step and is_allowed):
+        is_closing = self._last_step >= _LEAST_STEPS and self._last_step - trainer.global_step in _LAST_READINGS
+        self._wants_sighting = is_due or is_closing
+        self._read_at = watch.batches if is_closing else self._read_at
+        self._is_acting = is_due or (strategy.watches_every_step and is_allowed)
+        if self._is_acting or is_closing:
             on_terms = self._on_terms if strategy.traces else None
-            self._probe = Probe(strategy.on_record, on_terms, self._known, strategy.needs_curvature)
+            self._probe = Probe(self._on_record, on_terms, self._known, strategy.needs_curvature)
+
+    def _on_record(self, record: LossRecord) -> Tensor | None:
+        assert self._strategy is not None
+        if not self._strategy.traces and self._followed in (None, record.slicer):
+            self._sight(record)
+        return self._strategy.on_record(record) if self._is_acting else None
+
+    def _sight(self, record: LossRecord) -> None:
+        if self._wants_sighting and (found := sighting_of(record, self._watch.batches)) is not None:
+            self._sightings = [*self._sightings[:1], *self._sightings[1:][-_SIGHTINGS:], found]
+            assert self._strategy is not None
+            log_scalars(self._strategy.trainer, {"essf/rank_ratio": found.rank_ratio})
+            self._warn_of_collapse(has_ended=False)
+        self._wants_sighting = False
+
+    def _warn_of_collapse(self, has_ended: bool) -> None:
+        if not self._has_warned and (message := collapse_message(self._sightings, has_ended)):
+            self._has_warned = True
+            rank_zero_info(f"ESSFCallback: {message}")
 
     def _on_terms(self, loss: Tensor, terms: list[Term]) -> None:
         watch = self._watch
         strategy = self._strategy
         assert strategy is not None
         terms = agreed_terms([term for term in terms if self._followed in (None, term.record.slicer)], loss.device)
-        watch.measure(terms)
+        if self._is_acting:
+            watch.measure(terms)
+        if terms:
+            self._sight(terms[0].record)
         found = None
         if terms and watch.batches >= self._read_at:
             self._read_at = watch.batches + min(max(_FIRST_READING, watch.batches), _LONGEST_READING)
             found = readouts.read(loss, terms, strategy.parameters())
-        strategy.on_terms(loss, terms)
+        if self._is_acting:
+            strategy.on_terms(loss, terms)
         if found is not None:
-            self._readouts.append(
-                found := found._replace(log_ratio=found.log_ratio + math.log(strategy.gradient_factor))
-            )
+            found = found._replace(log_ratio=found.log_ratio + math.log(strategy.gradient_factor))
+            self._readouts.append(found)
             log_scalars(strategy.trainer, {f"essf/{name}": value for name, value in readouts.recent([found]).items()})
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
@@ -290,6 +333,7 @@ class ESSFCallback(EitherCallback):
         self._draw(trainer)
         if len(self._readouts) >= _LEAST_READINGS and (lines := readouts.closing_lines(self.readouts)):
             rank_zero_info(f"ESSFCallback: {lines}")
+        self._warn_of_collapse(has_ended=True)
         self._let_go()
 
     def _close_probe(self) -> None:
@@ -328,6 +372,7 @@ class ESSFCallback(EitherCallback):
         watch = self._watch
         estimates = {kind: asdict(estimate) for kind, estimate in self._estimates.by_kind.items()}
         own = {"batches": watch.batches, "look_at": watch.look_at, "has_terms": watch.has_terms, "estimates": estimates}
+        own |= {"sightings": list(map(list, self._sightings)), "has_warned": self._has_warned}
         return {"format": FORMAT, "readouts": list(map(list, self._readouts)), **own, **self._strategys_state()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -336,7 +381,9 @@ class ESSFCallback(EitherCallback):
         state = migrated_callback_state(state_dict, *estimates.convention(None))
         watch.batches = state["batches"]
         self._saved = {name: state[name] for name in ("applied", "lanes")}
-        self._readouts = list(map(readouts.Readout._make, state.get("readouts", [])))
+        self._readouts = list(map(readouts.Readout._make, state["readouts"]))
+        self._sightings = list(map(Sighting._make, state["sightings"]))
+        self._has_warned = state["has_warned"]
         saved = {kind: Estimate(**values) for kind, values in state["estimates"].items()}
         # Dimensions that the user has changed since the checkpoint win over it.
         if saved and all(

@@ -3,25 +3,28 @@
 import inspect
 import math
 import os
+import random
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
 from sw_lightning._common.checks import as_points, as_tensor, check_count, working_dtype
-from sw_lightning._common.modes import in_eval_mode, same_randomness
+from sw_lightning._common.modes import in_eval_mode, is_sharded, same_randomness
 from sw_lightning._common.random import derived_seed
 from sw_lightning.callbacks._base import EitherCallback, can_trace, log_scalars
 from sw_lightning.callbacks._probe import Probe
 from sw_lightning.callbacks._terms import Convention
 from sw_lightning.loss import LossRecord, is_law, sample_law
-from sw_lightning.modules import SWGenerator, SWModule
+from sw_lightning.modules import NetworkModule, SWGenerator, SWModule
 
 _SHARE_OF_TIME = 0.025
 
@@ -166,7 +169,8 @@ class EvaluatingCallback(EitherCallback):
         Training's randomness is untouched.
         """
         module: Any = pl_module
-        with in_eval_mode(module), same_randomness(module.device, seed=0):
+        latest = module.following_training() if isinstance(module, NetworkModule) else nullcontext()
+        with in_eval_mode(module), same_randomness(module.device, seed=0), _same_host_randomness(), latest:
             if self._maker is not None:
                 made = self._maker(module) if _takes_arguments(self._maker) else self._maker()
             elif self._source is not None:
@@ -209,9 +213,10 @@ class EvaluatingCallback(EitherCallback):
         self._reported_at = self._batches
         values = dict[str, float]()
         started = time.perf_counter()
-        if trainer.is_global_zero and (self._seen_at == self._batches or not self._must_look(pl_module)):
+        takes_part = trainer.is_global_zero or is_sharded(trainer.strategy.model or pl_module)
+        if takes_part and (self._seen_at == self._batches or not self._must_look(pl_module)):
             with torch.inference_mode(False):
-                pairs = [(x.to(working_dtype(x)), y) for x, y in self._pairs(pl_module)]
+                pairs = [(x.to(working_dtype(x)), y) for x, y in self._pairs(pl_module) if trainer.is_global_zero]
                 if pairs and all(x.isfinite().all() and y.isfinite().all() and len(x) and len(y) for x, y in pairs):
                     values = self._evaluate(trainer, pairs, is_start)
                 elif pairs:  # weights that have just diverged are the module's to mend
@@ -302,6 +307,17 @@ class EvaluatingCallback(EitherCallback):
         if self._probe is not None:
             self._probe.close()
         self._probe = None
+
+
+@contextmanager
+def _same_host_randomness() -> Iterator[None]:
+    """A user's sampler may draw from NumPy or from Python."""
+    states = np.random.get_state(), random.getstate()
+    try:
+        yield
+    finally:
+        np.random.set_state(states[0])
+        random.setstate(states[1])
 
 
 def _takes_arguments(function: Maker) -> bool:

@@ -8,20 +8,24 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
 from sw_lightning._common.checks import Array, as_tensor
-from sw_lightning._common.figures import clouds_figure, labelled_grid, principal_plane
+from sw_lightning._common.figures import clouds_figure, labelled_grid, looks_like_images, principal_plane
+from sw_lightning._common.random import derived_generator
 from sw_lightning.callbacks._base import log_figure, writers
 from sw_lightning.callbacks._evaluation import EvaluatingCallback, Maker, Schedule
+from sw_lightning.modules import SWGenerator
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _COLUMNS = 12
+_MOST_CLASSES = 20
 
 
 class SamplePictures(EvaluatingCallback):
     """Logs source, output and target in their principal plane and, given a decoder, as rows of images with their names.
 
-    With no arguments it draws the clouds that the module's SW loss compares.
+    With no arguments it draws the clouds that the module's SW loss compares. A generator with classes gets a row of
+    images for each of its first 20.
 
     Args:
         source: Rows to translate, shape (n, d), or their file. None for a generator.
@@ -59,9 +63,20 @@ class SamplePictures(EvaluatingCallback):
 
     def images(self, pl_module: LightningModule) -> Tensor | None:
         """A uint8 picture (H, W, 3) whose rows are source and translation, or samples, and then the target."""
+        if isinstance(pl_module, SWGenerator) and pl_module.num_classes:
+            return self._class_grid(pl_module)
         if self._decoder is None:
             return None
         return self._grid(self._shown(*self._pairs(pl_module)[0]))
+
+    def _class_grid(self, module: SWGenerator) -> Tensor | None:
+        rows = []
+        for label in range(min(module.num_classes or 0, _MOST_CLASSES)):
+            samples = module.sample(_COLUMNS, derived_generator("pictures"), label).cpu().float()
+            with torch.no_grad():
+                images = samples if self._decoder is None else as_tensor(self._decoder(samples.flatten(1)))
+            rows.append((f"class {label}", images.cpu()))
+        return labelled_grid(rows, self._value_range) if looks_like_images(rows[0][1].shape[1:]) else None
 
     def _scatter(self, shown: dict[str, Tensor]) -> "Figure":
         if self._plane is None:
@@ -81,6 +96,7 @@ class SamplePictures(EvaluatingCallback):
     def _evaluate(self, trainer: Trainer, pairs: list[tuple[Tensor, Tensor]], is_start: bool) -> dict[str, float]:
         shown = self._shown(*pairs[0])
         log_figure(trainer, "samples/clouds", lambda: self._scatter(shown))
-        for writer in writers(trainer, "add_image") if self._decoder is not None else []:
-            writer.add_image("samples/images", self._grid(shown), trainer.global_step, dataformats="HWC")
+        for writer in writers(trainer, "add_image"):
+            if (images := self.images(trainer.lightning_module)) is not None:
+                writer.add_image("samples/images", images, trainer.global_step, dataformats="HWC")
         return {}

@@ -120,6 +120,22 @@ class OwnRate(Strategy):
             verdict.say_nothing_found(self.watch.suggestion(self.module.device), problem)
 
 
+class ReportOnly(Strategy):
+    """A sharded model allows no backward pass but its own, so only our losses are seen, and nothing is changed."""
+
+    traces = False
+    applied = 1.0
+
+    def on_record(self, record: LossRecord) -> None:
+        self.watch.measure([reported_term(record)])
+
+    def announce(self, has_found: bool, problem: str | None) -> None:
+        if has_found:
+            verdict.say_found(self.watch, verdict.left_alone("The model is sharded", self.watch.factor()))
+        else:
+            verdict.say_nothing_found(None, "the model is sharded")
+
+
 class TermScale(Strategy):
     """Multiplies the SW term alone: in the forward pass if the model holds it or calls ``scale``, else by a hook."""
 

@@ -91,6 +91,7 @@ _TESTED_SLICES = 8
 # Between a term's gradient and that of the best order. Weights on the points, which cannot be seen, lower it.
 _LEAST_COSINE = 0.6
 _LEAST_MOVED = 0.55
+_LEAST_LIKENESS = 0.9995
 
 
 class Convention(NamedTuple):
@@ -213,6 +214,8 @@ def _identified(sorts: tuple[Sorted, Sorted], loss: Tensor, known: dict[int, Con
         order = -1 if _comes_later(*sorts) else 1
         x, y = _parts(x, sizes[::order])[::order]
     x, y = (_as_clouds(rows, size) for rows, size in zip((x, y), sizes, strict=True))
+    if sizes[0] == len(directions) and not _is_projection(sorts[0].rows, x, directions[0]):
+        return None
     if (convention := _convention(sorts, loss, known.get(dim))) is None:
         return None
     known[dim] = convention
@@ -224,6 +227,15 @@ def _identified(sorts: tuple[Sorted, Sorted], loss: Tensor, known: dict[int, Con
     record = LossRecord(x, y, directions, None, *convention, value)
     outlets = list({id(one.values): one.values for one in sorts if one.values.requires_grad}.values())
     return Term(record, outlets, "the loss's sorted projections", sorts)
+
+
+def _is_projection(sorted_rows: Tensor, cloud: Tensor, direction: Tensor) -> bool:
+    """Where sizes cannot tell which axis was sorted, some sorted row must be the cloud's, up to a shift and a scale."""
+    if cloud.shape[-2] != sorted_rows.shape[-1]:
+        return False
+    line = (_flat3(cloud.detach())[0].float() @ direction.float()).sort().values
+    rows = _flat(sorted_rows.detach()).float().sort(1).values
+    return bool((unit(rows - rows.mean(1, keepdim=True)) @ unit(line - line.mean())).max() > _LEAST_LIKENESS)
 
 
 def _cloud_like(quantiles: Tensor, moving: Tensor) -> Tensor:

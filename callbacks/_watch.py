@@ -144,7 +144,7 @@ class Estimates:
         """All ranks must call this. Clouds with no spread, or that are not finite, leave the last estimate as it is."""
         device = clouds[0].device
         old = self.by_kind.get(kind)
-        spectrum = Spectrum(*(group.global_sample(_rows(cloud), self.max_samples) for cloud in clouds))
+        spectrum = Spectrum(*(group.global_sample(pooled_rows(cloud), self.max_samples) for cloud in clouds))
         if not (k := group.agreed(self.fixed_k or estimate_dimension(spectrum, self.estimator) or 0.0, device)):
             self.failed = True
             return
@@ -177,7 +177,7 @@ def fixed_clouds(record: LossRecord) -> list[Tensor]:
     return [cloud for cloud, flags in zip(clouds, zip(*trained, strict=True), strict=True) if not any(flags)] or clouds
 
 
-def _rows(cloud: Tensor) -> Tensor:
+def pooled_rows(cloud: Tensor) -> Tensor:
     """The clouds of a batch are pooled, each about its own mean."""
     cloud = cloud.detach()
     if cloud.ndim == 2:

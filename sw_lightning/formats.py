@@ -256,12 +256,13 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
 def migrated_callback_state(saved: dict[str, Any], p: float, root: bool) -> dict[str, Any]:
     """Format 1 of ``ESSFCallback`` had one estimate, and did not keep its p and root. So it is measured again."""
     _check_format("the callback's state", saved["format"])
+    later = {"readouts": [], "sightings": [], "has_warned": False}
     if saved["format"] > 1:
-        return saved
+        return later | saved
     estimate = {name: saved[name] for name in ("effective_dim", "ambient_dim", "scaling")}
     estimate |= {"p": p, "root": root, "source": "the checkpoint", "due_at": 0, "count": saved["estimates"]}
     estimates = {} if saved["scaling"] is None else {"": estimate}
-    return {
+    return later | {
         "batches": saved["batches"],
         "look_at": 0,
         "applied": None,
