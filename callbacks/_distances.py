@@ -135,7 +135,7 @@ class DistanceMonitor(EvaluatingCallback):
                 reference = sample_law(self._law, len(outputs), outputs, derived_seed("floor")).detach()
             if reference is not None:
                 real = sample_rows(reference, len(outputs), derived_generator("floor"))
-                self._marks |= _marked(self._distances([(real.to(outputs.device), target)]), "_floor")
+                self._marks |= _marked(self._distances([(real.to(outputs.dtype).to(outputs.device), target)]), "_floor")
         if not self._has_spoken:
             self._has_spoken, rows = (
                 True,

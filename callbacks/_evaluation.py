@@ -19,6 +19,7 @@ from torch import Tensor
 
 from sw_lightning._common.checks import as_points, as_tensor, check_count, working_dtype
 from sw_lightning._common.modes import in_eval_mode, is_sharded, same_randomness
+from sw_lightning._common.numerics import widest_float
 from sw_lightning._common.random import derived_seed
 from sw_lightning.callbacks._base import EitherCallback, can_trace, log_scalars
 from sw_lightning.callbacks._probe import Probe
@@ -116,6 +117,11 @@ _MOST_BATCHES = 4
 _MOST_PAIRS = 8
 
 
+def _placed(rows: Tensor, device: torch.device) -> Tensor:
+    """Apple's MPS has no float64."""
+    return rows.to(widest_float(device)).to(device) if rows.dtype == torch.float64 else rows.to(device)
+
+
 def rows_of(given: Any) -> Any:
     if not isinstance(given, str | os.PathLike):
         return given
@@ -174,12 +180,9 @@ class EvaluatingCallback(EitherCallback):
             if self._maker is not None:
                 made = self._maker(module) if _takes_arguments(self._maker) else self._maker()
             elif self._source is not None:
+                source = _placed(self._source, module.device)
                 predicts = callable(getattr(module, "predict", None))
-                made = (
-                    module.predict(self._source.to(module.device))
-                    if predicts
-                    else module(self._source.to(module.device, module.dtype))
-                )
+                made = module.predict(source) if predicts else module(source.to(module.dtype))
             else:
                 noise = [torch.Generator().manual_seed(0)] if isinstance(module, SWGenerator) else []
                 made = module.sample(_WANTED_ROWS if self._target is None else len(self._target), *noise)

@@ -4,8 +4,10 @@ Each backward pass is the exact adjoint of its forward pass. When all ranks comp
 inputs therefore receive world-size times their gradient, which DDP's averaging undoes.
 """
 
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -17,8 +19,34 @@ from sw_lightning._common.numerics import widest_float
 _SMALL = 1024
 
 
+_local = SimpleNamespace(is_alone=False)  # torch.compile could not trace a context variable
+
+
 def world_size() -> int:
-    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() and not _local.is_alone else 1
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """Inside the block, this process works as if it were in no group."""
+    before = _local.is_alone
+    _local.is_alone = True
+    try:
+        yield
+    finally:
+        _local.is_alone = before
+
+
+@contextmanager
+def with_waiting_ranks_threads() -> Iterator[None]:
+    """While the other ranks wait for this one, it may use their cores."""
+    threads = torch.get_num_threads()
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    torch.set_num_threads(max(threads, min(cores, threads * world_size())))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def rank() -> int:

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import cache
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +23,7 @@ from sw_lightning.slicers import AxesSlicer, Slicer, UniformSlicer, make_slicer
 
 # These have no generator of their own.
 _DRAWN_ON_THE_HOST = ("cpu", "meta", "xla")
+_DRAW_ALIKE: WeakKeyDictionary[Any, dict[torch.device, bool]] = WeakKeyDictionary()
 
 
 class SeededStream(nn.Module):
@@ -87,16 +88,21 @@ def _(
 
 def twin_on(device: torch.device, generator: torch.Generator, shared: bool) -> torch.Generator | None:
     """A generator on the device that ``generator``'s seed fixes. If it is ``shared``, all ranks must ask."""
-    if device.type in _DRAWN_ON_THE_HOST or (shared and not _ranks_draw_alike(device, group.world_size())):
+    if device.type in _DRAWN_ON_THE_HOST or (shared and not _ranks_draw_alike(device)):
         return None
     return torch.Generator(device).manual_seed(derived_seed(generator.initial_seed(), "device"))
 
 
-@cache
-def _ranks_draw_alike(device: torch.device, ranks: int) -> bool:
-    """A large draw is laid out by the number of a GPU's processors, so one seed gives other models other numbers."""
-    drawn = torch.randn(2**22, generator=derived_generator("alike", device=device), device=device)[::65_537]
-    return bool((group.gather_rows(drawn[None], [1] * ranks) == drawn).all())
+def _ranks_draw_alike(device: torch.device) -> bool:
+    """A large draw is laid out by the number of a GPU's processors, so one seed gives other models other numbers.
+
+    The answer belongs to the process group, since a later group's new ranks will ask again.
+    """
+    known = _DRAW_ALIKE.setdefault(torch.distributed.group.WORLD, {})
+    if device not in known:
+        drawn = torch.randn(2**22, generator=derived_generator("alike", device=device), device=device)[::65_537]
+        known[device] = bool((group.gather_rows(drawn[None], [1] * group.world_size()) == drawn).all())
+    return known[device]
 
 
 class SlicedWassersteinLoss(nn.Module):

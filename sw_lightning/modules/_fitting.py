@@ -39,18 +39,18 @@ class Examples(NamedTuple):
     validation: Batch | None = None
 
 
-def read_loader(loader: object, unpack: Callable[[Any], Batch]) -> Batch | None:
+def read_loader(loader: object, unpack: Callable[[Any], Batch], device: torch.device) -> Batch | None:
     """Up to 20,000 rows of each cloud, alike on every rank. None if the loader cannot be read twice."""
     if isinstance(rows := getattr(loader, "dataset", None), Batch):
         return rows
     loaders = list(loader.values()) if isinstance(loader, Mapping) else loader
     if isinstance(loaders, list | tuple) and all(isinstance(one, DataLoader) for one in loaders):
-        clouds = [read_loader(one, lambda batch: Batch(torch.empty(0), first_part(batch))) for one in loaders]
+        clouds = [read_loader(one, lambda batch: Batch(torch.empty(0), first_part(batch)), device) for one in loaders]
         if not all(clouds):
             return None
         parts = [cloud.target for cloud in clouds if cloud]
         return unpack(dict(zip(loader, parts, strict=True)) if isinstance(loader, Mapping) else parts)
-    return _read_batches(loader, unpack)
+    return _read_batches(loader, unpack, device)
 
 
 def first_part(batch: Any) -> Any:
@@ -58,7 +58,7 @@ def first_part(batch: Any) -> Any:
     return batch[0] if isinstance(batch, list | tuple) and isinstance(batch[0], Tensor) and batch[0].ndim > 1 else batch
 
 
-def _read_batches(loader: object, unpack: Callable[[Any], Batch]) -> Batch | None:
+def _read_batches(loader: object, unpack: Callable[[Any], Batch], device: torch.device) -> Batch | None:
     parts = []
     count = 0
     for batch in _batches(loader):
@@ -66,10 +66,13 @@ def _read_batches(loader: object, unpack: Callable[[Any], Batch]) -> Batch | Non
         count += max(len(parts[-1].source), len(parts[-1].target))
         if count >= _MOST_READ_ROWS:
             break
-    return of_all_ranks(Batch.joined(*parts), _MOST_READ_ROWS) if parts else None
+    return of_all_ranks(Batch.joined(*parts), _MOST_READ_ROWS, device) if parts else None
 
 
-def of_all_ranks(batch: Batch, most: int) -> Batch:
+def of_all_ranks(batch: Batch, most: int, device: torch.device) -> Batch:
+    """The ranks exchange rows on their ``device``, since NCCL takes no others."""
+    if group.world_size() > 1:
+        batch = batch.each(lambda rows: rows.to(device))
     return batch.each(lambda rows: group.global_sample(rows, most)).without_weightless()
 
 
@@ -230,7 +233,8 @@ class StageFitter:
         """Yields a dict for the seconds on the first rank, and None on the others, which then get its ``chain``."""
         seconds: dict[str, float] = {}
         with in_eval_mode(self.module), seeded(self.module.seed, "stages"), full_precision(torch.device("cpu")):
-            yield None if self._has_ranks and group.rank() else seconds
+            with group.with_waiting_ranks_threads():
+                yield None if self._has_ranks and group.rank() else seconds
         if self._has_ranks:
             shared: list[Any] = [seconds, chain.cpu().state_dict()]
             torch.distributed.broadcast_object_list(shared, 0)

@@ -295,14 +295,14 @@ class NetworkModule(SWModule):
         given = self._session.examples
         whole = None
         if self.coordinates.needs_all_rows or self.before.plan or self.after.plan:
-            whole = given.whole if given else read_loader(self.trainer.train_dataloader, self._checked)
-        whole = whole or of_all_ranks(self._checked(batch), _CALIBRATION_ROWS)
+            whole = given.whole if given else read_loader(self.trainer.train_dataloader, self._checked, self.device)
+        whole = whole or of_all_ranks(self._checked(batch), _CALIBRATION_ROWS, self.device)
         if given is not None:
             return given._replace(whole=whole)
+        if self.best_weights is None:
+            return Examples(whole, whole)
         return Examples(
-            whole,
-            whole,
-            read_loader(nth_loader(self.trainer.val_dataloaders, 0), self._checked) if self.best_weights else None,
+            whole, whole, read_loader(nth_loader(self.trainer.val_dataloaders, 0), self._checked, self.device)
         )
 
     def _validation(self, fitter: StageFitter) -> Validation | None:

@@ -196,4 +196,5 @@ def take_saved_shapes(owner: nn.Module, state: dict[str, Any], prefix: str, *_: 
             if saved is not None and buffer is None:
                 module._buffers[name] = saved.clone()
             elif saved is not None and buffer is not None and buffer.shape != saved.shape:
-                module._buffers[name] = buffer.new_empty(saved.shape)
+                dtype = buffer.dtype if saved.is_floating_point() else saved.dtype
+                module._buffers[name] = buffer.new_empty(saved.shape, dtype=dtype)
