@@ -1,6 +1,9 @@
 """What the translator and generator recipes share with each other and with the sweep."""
 
+import os
+import tempfile
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -10,6 +13,7 @@ from sw_lightning._common.checks import Array, as_tensor, choose
 from sw_lightning._common.figures import image_grid
 from sw_lightning._common.settings import converted
 from sw_lightning._runs._arguments import import_object
+from sw_lightning._runs._cluster import is_launched
 from sw_lightning._runs._messages import is_first_rank
 from sw_lightning._runs._run import Run
 from sw_lightning.callbacks import SamplePictures
@@ -18,10 +22,12 @@ from sw_lightning.estimators import Synthesizer, TrainingData, Translator
 from sw_lightning.formats import CONFIG, DECODER, open_run, read_config
 from sw_lightning.pictures import Encoder, PCAEncoder, encode_pictures
 from sw_lightning.recipes import _flags as flags
-from sw_lightning.recipes._console import console
+from sw_lightning.recipes._console import at_exit, console
 from sw_lightning.recipes._pictures import files_in, is_folder, make_encoder
 from sw_lightning.recipes._start import start
 from sw_lightning.trained import encoder_of
+
+_ROWS_VARIABLE = "SW_LIGHTNING_ROWS"
 
 
 def estimator_for(options: flags.LatentFlags, task: str) -> Translator | Synthesizer:
@@ -69,7 +75,7 @@ def train_network(kind: type[flags.Translate | flags.Generate], arguments: Seque
     )
     estimator = estimator_for(options, task)
     estimator.resolve_defaults()  # a bad flag fails before the data is read
-    data, encoder = _data_and_encoder(options, run, task)
+    data, encoder = _read_once(options, run, task)
     run.record.columns = data.schema.columns
     black, white = options.decoder_range
     source = data.source and data.source.held_out
@@ -83,8 +89,8 @@ def train_network(kind: type[flags.Translate | flags.Generate], arguments: Seque
     if not is_first_rank():
         return
     if isinstance(encoder, PCAEncoder):
-        with run.writing(DECODER) as partial:
-            encoder.save(partial)
+        with run.writing(DECODER) as path:
+            encoder.save(path)
     run.save_arrays("held_out.npz", **{side: rows.numpy() for side, rows in data.held_out_rows.items()})
     if source is not None:
         translated = estimator.module_.predict(source, data.context("source").held_out)
@@ -95,6 +101,20 @@ def train_network(kind: type[flags.Translate | flags.Generate], arguments: Seque
         run.save_image("images.png", images)
     estimator.save_report(run)
     run.finish(data.name, results, str(estimator.report_))
+
+
+def _read_once(options: flags.NetworkFlags, run: Run, task: str) -> tuple[TrainingData, Encoder | None]:
+    """Ranks that the first one starts take its rows, from a private file that it has just written."""
+    if not is_first_rank() and _ROWS_VARIABLE in os.environ:
+        return torch.load(os.environ[_ROWS_VARIABLE], weights_only=False, mmap=True), None
+    data, encoder = _data_and_encoder(options, run, task)
+    if options.devices != 1 and not is_launched():
+        folder = tempfile.TemporaryDirectory()
+        at_exit(folder.cleanup)
+        torch.save(data, path := Path(folder.name, "rows.pt"))
+        os.environ[_ROWS_VARIABLE] = str(path)
+        at_exit(partial(os.environ.pop, _ROWS_VARIABLE))
+    return data, encoder
 
 
 def _data_and_encoder(options: flags.NetworkFlags, run: Run, task: str) -> tuple[TrainingData, Encoder | None]:

@@ -29,12 +29,15 @@ class OnDevice(Seeded):
 @dataclass(kw_only=True, eq=False, repr=False)
 class TrainerSettings(OnDevice):
     steps: int | None = flag(None, "the most updates")
-    devices: int = flag(1, "GPUs on each node, or CPU processes if there is none")
+    devices: int | Sequence[int] = flag(
+        1, "GPUs on each node, -1 for all, or a list of them as [0,2]; with no GPU, CPU processes", type=int | list[int]
+    )
     num_nodes: int = flag(1, "machines, under torchrun or SLURM")
 
     @property
     def ranks(self) -> int:
-        return self.devices * self.num_nodes
+        """The number of processes. -1 devices count as one, until they have been looked up."""
+        return (len(self.devices) if isinstance(self.devices, Sequence) else abs(self.devices)) * self.num_nodes
 
 
 @dataclass(kw_only=True, eq=False, repr=False)

@@ -17,10 +17,17 @@ _OPTIMIZERS = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.
 
 
 def chosen_device(settings: OnDevice) -> str:
-    accelerator = choose("accelerator", settings.accelerator, ("auto", "cpu", "cuda"))
-    if accelerator == "cuda" and not torch.cuda.is_available():
-        raise ValueError("--accelerator cuda was given, but torch finds no GPU; leave the flag out to use the CPU")
-    return "cuda" if accelerator != "cpu" and torch.cuda.is_available() else "cpu"
+    """The type of device: "cpu", "cuda" or "mps". Apple's MPS is used only when it, or "gpu", is asked for."""
+    accelerator = choose("accelerator", settings.accelerator, ("auto", "cpu", "gpu", "cuda", "mps"))
+    if accelerator in ("auto", "gpu", "cuda") and torch.cuda.is_available():
+        return "cuda"
+    if accelerator in ("gpu", "mps") and torch.backends.mps.is_available():
+        return "mps"
+    if accelerator not in ("auto", "cpu"):
+        raise ValueError(
+            f"--accelerator {accelerator} was given, but torch finds no GPU; leave the flag out to use the CPU"
+        )
+    return "cpu"
 
 
 def check_fits(what: str, values: int) -> None:

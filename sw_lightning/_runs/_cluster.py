@@ -28,7 +28,9 @@ def _under_torchrun() -> bool:
 
 
 def _under_srun() -> bool:
-    return SLURMEnvironment.detect() and _number("SLURM_NTASKS") > 1 and not _under_torchrun()
+    """A batch script also has SLURM_NTASKS, though it is one process. Only srun starts a step."""
+    is_step = any(name.startswith("SLURM_STEP") for name in os.environ)
+    return SLURMEnvironment.detect() and is_step and _number("SLURM_NTASKS") > 1 and not _under_torchrun()
 
 
 def follow_launcher(settings: TrainerSettings) -> None:
@@ -39,10 +41,10 @@ def follow_launcher(settings: TrainerSettings) -> None:
         devices = _number("LOCAL_WORLD_SIZE", world)
         if world % devices:
             raise ValueError(f"torchrun started {world} processes, {devices} of them here; give every node as many")
-        if (settings.devices, settings.num_nodes) != (devices, world // devices):
+        if (wanted, settings.num_nodes) != (world, world // devices):
             say(f"torchrun started {world} process(es), so --devices is {devices} and --num-nodes {world // devices}.")
-        settings.devices = devices
-        settings.num_nodes = world // devices
+            settings.devices = devices
+            settings.num_nodes = world // devices
     elif _under_srun():
         tasks = _number("SLURM_NTASKS")
         nodes = _number("SLURM_NNODES", settings.num_nodes)
@@ -65,8 +67,10 @@ def is_launched() -> bool:
     return _under_torchrun() or _under_srun()
 
 
-def environment() -> ClusterEnvironment | None:
+def environment(ranks: int) -> ClusterEnvironment | None:
     """A job of one SLURM task starts its other processes itself. Lightning's own requeuing is never used."""
+    if ranks == 1:
+        return LightningEnvironment()
     if _under_torchrun():
         return TorchElasticEnvironment()
     if _under_srun():

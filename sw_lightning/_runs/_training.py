@@ -29,27 +29,41 @@ from sw_lightning._runs._messages import is_first_rank, say
 from sw_lightning._runs._run import FOLDER_VARIABLE, Run
 from sw_lightning.formats import CHECKPOINT, CHECKPOINT_KEY, read_checkpoint
 from sw_lightning.modules import SWModule
+from sw_lightning.rates import DivergenceError
 from sw_lightning.settings import TrainerSettings
 
+READY = b"ready\n"
+READY_VARIABLE = "SW_LIGHTNING_READY_PIPE"
 _LOG_EVERY = 10
 _STOPPED = "Stopped. Add --resume to go on from the last checkpoint."
 _LOST_RANK = re.compile("Connection (closed|reset) by peer|Broken pipe|remote process exited")
 
 
-def resolve_devices(settings: TrainerSettings) -> None:
+def resolve_devices(settings: TrainerSettings, follows_launcher: bool = True) -> None:
     """Check the devices, and say which are used."""
-    check_count("--devices", settings.devices)
-    check_count("--num-nodes", settings.num_nodes)
-    cluster.follow_launcher(settings)
-    if chosen_device(settings) == "cuda":
-        if settings.devices > torch.cuda.device_count() and not cluster.is_launched():
-            say(f"--devices {settings.devices} was given, but this machine has {torch.cuda.device_count()} GPU(s).")
-            settings.devices = torch.cuda.device_count()
-        say(f"Running on {settings.devices} x {torch.cuda.get_device_name()}.")
+    device = chosen_device(settings)
+    present = torch.cuda.device_count() if device == "cuda" else 1
+    if isinstance(settings.devices, Sequence):
+        chosen = list(settings.devices)
+        if not chosen or len(set(chosen)) < len(chosen) or (device != "cpu" and not set(chosen) <= set(range(present))):
+            raise ValueError(f"--devices {chosen} must name different devices from 0 to {present - 1}")
+        settings.devices = chosen if device == "cuda" else len(chosen)
+    elif settings.devices == -1:
+        settings.devices = present
     else:
+        check_count("--devices", settings.devices)
+    check_count("--num-nodes", settings.num_nodes)
+    if follows_launcher:
+        cluster.follow_launcher(settings)
+    if device == "cpu":
         reason = "No GPU was found. " if settings.accelerator == "auto" else ""
-        ranks = settings.ranks
-        say(f"{reason}Running on {'the CPU' if ranks == 1 else f'{ranks} CPU processes'}.")
+        say(f"{reason}Running on {'the CPU' if settings.ranks == 1 else f'{settings.ranks} CPU processes'}.")
+        return
+    if isinstance(settings.devices, int) and settings.devices > present and not cluster.is_launched():
+        say(f"--devices {settings.devices} was given, but this machine has {present} GPU(s).")
+        settings.devices = present
+    name = torch.cuda.get_device_name() if device == "cuda" else "Apple's GPU"
+    say(f"Running on {settings.ranks // settings.num_nodes} x {name}.")
 
 
 def bare_trainer(settings: TrainerSettings, callbacks: Sequence[Callback], run: Run | None, **more: Any) -> Trainer:
@@ -66,7 +80,7 @@ def bare_trainer(settings: TrainerSettings, callbacks: Sequence[Callback], run: 
     root = Path(tempfile.gettempdir(), uuid.uuid4().hex) if run is None else (run.folder / CHECKPOINT).parent
     return Trainer(
         accelerator=device,
-        devices=settings.devices,
+        devices=list(settings.devices) if isinstance(settings.devices, Sequence) else settings.devices,
         num_nodes=settings.num_nodes,
         strategy=_ddp(DDPStrategy if run else _StartedRanks) if settings.ranks > 1 else "auto",
         sync_batchnorm=device == "cuda" and settings.ranks > 1,
@@ -77,7 +91,7 @@ def bare_trainer(settings: TrainerSettings, callbacks: Sequence[Callback], run: 
         enable_progress_bar=False,
         enable_model_summary=False,
         default_root_dir=root,
-        plugins=[_RunCheckpoints(run), *filter(None, [cluster.environment()])],
+        plugins=[_RunCheckpoints(run), *filter(None, [cluster.environment(settings.ranks)])],
         **{"logger": False, "enable_checkpointing": False, "log_every_n_steps": _LOG_EVERY, **more},
     )
 
@@ -87,6 +101,12 @@ class _StartedRanks(DDPStrategy):
 
     def _configure_launcher(self) -> None:
         pass
+
+    def setup_distributed(self) -> None:
+        """This rank now has its device. Had it failed before, the first would wait for it for half an hour."""
+        if pipe := os.environ.pop(READY_VARIABLE, None):
+            os.write(int(pipe), READY)
+        super().setup_distributed()
 
 
 def _ddp(kind: type[DDPStrategy]) -> DDPStrategy:
@@ -104,6 +124,8 @@ def fit(
         raise SystemExit(128 + signal.SIGTERM) from None
     except SystemExit as stop:  # Lightning's answer to Ctrl-C, which would end a notebook's kernel
         raise stop.__context__ if isinstance(stop.__context__, KeyboardInterrupt) else stop from None
+    except DivergenceError:  # every rank has it, and a sweep goes on
+        raise
     except RuntimeError as error:
         if _LOST_RANK.search(str(error)):
             raise OSError(f"{_lost_rank(trainer)}; any message of its own is above") from error

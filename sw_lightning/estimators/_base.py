@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
+from copy import deepcopy
 from dataclasses import fields, replace
 from typing import Any, ClassVar, Self
 
@@ -37,6 +38,7 @@ class Estimator(BaseEstimator):
     report_: Report | None
     summary_: dict[str, Any]
     _fitted_to: str
+    _saves = True
 
     @property
     def schema_(self) -> Schema:
@@ -58,13 +60,14 @@ class Estimator(BaseEstimator):
 
     @contextmanager
     def _leaving_no_trace(self) -> Iterator[None]:
-        """The caller's random state, threads and logging stay as they were."""
-        threads = torch.get_num_threads()
-        try:
+        """The caller's random state, threads, logging, default type and gradient mode stay as they were."""
+        with ExitStack() as stack:
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+            torch.set_default_dtype(torch.float32)
             with isolate_rng(include_cuda=torch.cuda.is_initialized()), quiet_lightning(not self.progress):
-                yield
-        finally:
-            torch.set_num_threads(threads)
+                with torch.inference_mode(False):
+                    yield
 
     def _after_fit(self) -> None:
         """Called after ``fit`` and ``load``, to set what follows from the module."""
@@ -72,10 +75,14 @@ class Estimator(BaseEstimator):
     def save(self, folder: FileName, overwrite: bool = False) -> None:
         """Write the fit as a run, which ``load`` and the commands ``apply`` and ``export`` take.
 
+        After a fit that a launcher shared among processes, only the first writes.
+
         Raises:
             ValueError: If the folder holds a run and ``overwrite`` is not set, or holds a file that is in the way.
         """
         check_is_fitted(self)
+        if not self._saves:
+            return
         with closing(Run(self.recipe, self.outputs, folder, overwrite)) as run:
             run.record.kind = self._fitted_to
             run.check_folder()
@@ -90,8 +97,10 @@ class Estimator(BaseEstimator):
             run.save_json(SUMMARY, self.summary_)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A pickle is for sharing the model, so it leaves out the rows that the report's picture shows."""
+        """A pickle is for sharing the model, so it holds no GPU tensors, nor the rows of the report's picture."""
         state = dict(super().__getstate__())
+        if "module_" in state and not all(value.is_cpu for value in self.module_.buffers()):
+            state["module_"] = deepcopy(self.module_).cpu()
         if state.get("report_") is not None:
             state["report_"] = replace(state["report_"], points={})
         return state

@@ -29,7 +29,7 @@ from sw_lightning.datamodules import CloudsDataModule
 from sw_lightning.estimators._base import Estimator, Transformer, kind_of
 from sw_lightning.estimators._data import TrainingData
 from sw_lightning.estimators._measuring import measured
-from sw_lightning.estimators._workers import other_ranks
+from sw_lightning.estimators._workers import beside_users_group, other_ranks
 from sw_lightning.files import Points
 from sw_lightning.modules import Method, ResidualTranslator, SWGenerator
 from sw_lightning.reports import POINTS
@@ -81,7 +81,7 @@ class NetworkEstimator(NetworkSettings, Estimator):
         hidden = self._method().hidden_widths(dim) if resolved.hidden is None else resolved.hidden
         widths = [dim, *hidden, dim]
         check_fits(f"--hidden {list(hidden)}", 4 * sum(a * b for a, b in pairwise(widths)))
-        check_fits(f"--batch-size {resolved.batch_size}", 4 * resolved.batch_size // self.devices * sum(widths[1:]))
+        check_fits(f"--batch-size {resolved.batch_size}", 4 * resolved.batch_size // self.ranks * sum(widths[1:]))
         settings = loss_arguments(resolved) | optimizer_arguments(resolved, nesterov=True) | self._module_arguments()
         settings |= {"preset": resolved.preset, "patience": self.patience}
         if resolved.steps is None and self.patience is None:
@@ -103,8 +103,10 @@ class NetworkEstimator(NetworkSettings, Estimator):
     def _fit(self, clouds: dict[str, Points] | CloudsDataModule) -> Self:
         started = time.perf_counter()
         self.resolve_defaults()  # a bad argument fails before the data is read
-        data = self.read(clouds)
-        flags, results = self.train(data)
+        with self._leaving_no_trace(), beside_users_group(self.ranks) as has_group:
+            data = self.read(clouds)
+            flags, results = self.train(data, has_group=has_group)
+            self._saves = is_first_rank()
         self._fitted_to = "array" if isinstance(clouds, CloudsDataModule) else kind_of(clouds["target"])
         self.summary_ = summary_of(self.recipe, data.name, results, data.schema.columns, started, flags)
         if self.report_ is not None:
@@ -112,14 +114,14 @@ class NetworkEstimator(NetworkSettings, Estimator):
         return self
 
     def train(
-        self, data: TrainingData, run: Run | None = None, callbacks: Sequence[Callback] = ()
+        self, data: TrainingData, run: Run | None = None, callbacks: Sequence[Callback] = (), has_group: bool = False
     ) -> tuple[dict[str, Any], dict[str, Any]]:
         """Set ``module_`` and ``report_``, and return the settings that were used and the results for a summary.
 
         Only a command gives a ``run``, which then gets logs and checkpoints. Ranks after the first get no report.
         """
         resolved = clone(self)
-        resolve_devices(resolved)
+        resolve_devices(resolved, follows_launcher=not has_group)
         resolved = resolved.resolve_defaults()
         if run is not None:
             run.settings |= resolved.flags()
@@ -136,7 +138,7 @@ class NetworkEstimator(NetworkSettings, Estimator):
             callbacks = [monitor, *callbacks] if self.no_essf else [ESSFCallback(), monitor, *callbacks]
             job = partial(train, module, loaders, steps, callbacks, run, resolved.eval_every, self.progress)
             threads = torch.get_num_threads()
-            starts_ranks = run is None and steps.ranks > 1 and not is_launched()
+            starts_ranks = run is None and steps.ranks > 1 and not (has_group or is_launched())
             with other_ranks(job, steps.ranks) if starts_ranks else nullcontext():
                 trainer = job()
             torch.set_num_threads(threads)

@@ -4,22 +4,27 @@ import os
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 import cloudpickle
 import torch
 from lightning.fabric.plugins.environments.lightning import find_free_network_port
+from lightning.pytorch.utilities import rank_zero_only
 
-_READY = b"ready\n"
+from sw_lightning._common import distributed as group
+from sw_lightning._runs._training import READY, READY_VARIABLE
+
+_CLOSING_SECONDS = 30
 # The job is this process's own, and comes through a pipe.
 _WORKER = f"""
-import os, pickle, sys
+import os, pickle, sys, torch
 from sw_lightning._runs._messages import quiet_lightning
 job = pickle.load(sys.stdin.buffer)
-os.write(1, {_READY!r})
+os.environ[{READY_VARIABLE!r}] = str(os.dup(1))
 os.dup2(2, 1)
 with quiet_lightning():
     job()
+torch.distributed.destroy_process_group()
 """
 
 
@@ -43,13 +48,41 @@ def other_ranks(job: Callable[[], object], ranks: int) -> Iterator[None]:
             )
             workers.append(stack.enter_context(worker))
             stack.callback(worker.kill)
-        for rank, worker in enumerate(workers, 1):
-            assert worker.stdin is not None and worker.stdout is not None
+        for worker in workers:
+            assert worker.stdin is not None
             worker.stdin.write(packed)
             worker.stdin.close()
-            if not any(line.endswith(_READY) for line in worker.stdout):
+        for rank, worker in enumerate(workers, 1):
+            assert worker.stdout is not None
+            if not any(line.endswith(READY) for line in worker.stdout):
                 raise OSError(f"rank {rank} could not start; its own message is above")
         yield
+        _restore(before)  # NCCL asks that all ranks close the group
+        with suppress(subprocess.TimeoutExpired):
+            for worker in workers:
+                worker.wait(_CLOSING_SECONDS)
+
+
+@contextmanager
+def beside_users_group(ranks: int) -> Iterator[bool]:
+    """Yields whether a process group exists already.
+
+    A fit on one device ignores it, and one on all its ranks uses it.
+    """
+    if (world := group.world_size()) == 1 or ranks == world:
+        yield world > 1
+        return
+    if ranks != 1:
+        raise ValueError(
+            f"this process is one of {world} in a group; give devices and num_nodes that make {world}, or 1"
+        )
+    rank = rank_zero_only.rank  # type: ignore[attr-defined]
+    rank_zero_only.rank = 0  # type: ignore[attr-defined]
+    try:
+        with group.alone():
+            yield True
+    finally:
+        rank_zero_only.rank = rank  # type: ignore[attr-defined]
 
 
 def _restore(variables: dict[str, str]) -> None:
