@@ -1,5 +1,6 @@
 """Folders of pictures as a recipe's input."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -39,7 +40,9 @@ def picture_side(options: flags.EncoderFlags, paths: Sequence[Path]) -> int | No
 def make_encoder(options: flags.EncoderFlags, pictures: Sequence[Path] | Tensor) -> Encoder:
     """The model that ``--encoder`` names, or principal components of up to 5,000 of the files, or of all the images."""
     if options.encoder and options.encoder.lower() != "pca":
-        return pretrained_encoder(options.encoder, options.image_size, chosen_device(options))
+        if (device := chosen_device(options)) == "cuda":
+            device = f"cuda:{int(os.environ.get('LOCAL_RANK', 0)) % torch.cuda.device_count()}"
+        return pretrained_encoder(options.encoder, options.image_size, device)
     check_count("--dim", options.dim)
     if not isinstance(pictures, Tensor):
         rows = sample_rows(torch.arange(len(pictures)), _FITTED_PICTURES, derived_generator("pictures")).tolist()

@@ -40,7 +40,7 @@ class QMCSlicer(UniformSlicer):
             return self._points.to(rotation.dtype).to(rotation.device) @ rotation
         shift = (clouds.random.uniform(clouds.dim) * 2**_SOBOL_BITS).long()
         levels = ((self._points.to(shift.device) ^ shift).to(clouds.random.dtype) + 0.5) / 2**_SOBOL_BITS
-        return unit(torch.special.ndtri(levels))
+        return unit(torch.erfinv(2 * levels - 1))  # normal, up to a factor; Apple's MPS has no ndtri
 
 
 # Few enough that float32 holds every level exactly, and none rounds to 0 or 1.

@@ -19,6 +19,7 @@ _MATCH_BLOCK = 512
 def try_out() -> None:
     rows = torch.zeros(2, 1, 2, device="cuda")
     _match_after_sort(rows[0], rows[1], Matching(2), False, False)
+    solve_in_place(rows[0], rows[1], Matching(2), False, False)
 
 
 def solve_in_place(a: Tensor, b: Tensor, matching: Matching, a_gradient: bool, b_gradient: bool) -> Tensor:
