@@ -14,36 +14,17 @@ from sw_lightning._runs._cluster import job_of, requeue_on_signal
 from sw_lightning._runs._messages import is_first_rank
 from sw_lightning._runs._run import Run
 from sw_lightning.files import ColumnChoice, is_picture
-from sw_lightning.formats import StoredRun, read_config
+from sw_lightning.formats import StoredRun
 from sw_lightning.recipes._console import at_exit
-from sw_lightning.recipes._flags import Flags, RunFlags, TrainingFlags, flag_names, parser_for
+from sw_lightning.recipes._flags import Flags, RunFlags, TrainingFlags, flag_names
+from sw_lightning.recipes._parsing import parse
 
-AnyFlags = TypeVar("AnyFlags", bound=Flags)
 AnyRunFlags = TypeVar("AnyRunFlags", bound=RunFlags)
 
 _NOT_SETTINGS = ("out", "overwrite", "resume")
 _FREE_ON_RESUME = ("steps", "devices", "num_nodes", "accelerator", "download", "mirror", "logger")
 _INPUTS = ("source", "target", "data", "images", "source_weights", "target_weights")
 _LATENT_FILES = ("latents.npy", "gender.npy", "age.npy")
-
-
-def parse(kind: type[AnyFlags], arguments: Sequence[str] | None, saved: dict[str, Any] | None = None) -> AnyFlags:
-    """The flags, on top of any config file, and that on top of ``saved`` settings."""
-    arguments = list(sys.argv[1:] if arguments is None else arguments)
-    parser = parser_for(kind)
-    names = flag_names(kind)
-    beneath = dict(saved or {})
-    for path in parser.parse_args(arguments).get("config") or []:
-        if (config := read_config(Path(str(path)))) is not None:
-            beneath |= config[1]
-    defaults = parser.get_defaults()
-    for name in set(names) & set(beneath):
-        defaults[name] = beneath[name]
-    parsed = parser.parse_args(arguments, namespace=defaults).as_dict()
-    for name in names:
-        if parsed[name] is None and parser.get_default(name) is not None:
-            raise ValueError(f"the setting {name} is empty; give it a value, or leave it out")
-    return kind(**{name: parsed[name] for name in names})
 
 
 def settings_of(flags: Flags) -> dict[str, Any]:

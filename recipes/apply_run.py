@@ -7,7 +7,7 @@ from sw_lightning._runs._arguments import chosen_device
 from sw_lightning._runs._messages import say
 from sw_lightning.recipes import _flags as flags
 from sw_lightning.recipes._console import console
-from sw_lightning.recipes._start import parse
+from sw_lightning.recipes._parsing import parse
 from sw_lightning.trained import apply
 
 

@@ -8,7 +8,7 @@ from sw_lightning.harmonize import HarmonizingMap
 from sw_lightning.modules import ResidualTranslator, SWGenerator
 from sw_lightning.recipes import _flags as flags
 from sw_lightning.recipes._console import console
-from sw_lightning.recipes._start import parse
+from sw_lightning.recipes._parsing import parse
 from sw_lightning.trained import export, load, schema_of
 
 

@@ -4,12 +4,12 @@ import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 
-import lightning
-from lightning.pytorch.utilities import rank_zero_only
+from lightning_utilities.core.rank_zero import rank_zero_only
 
-_LIGHTNING_FOLDER = str(Path(lightning.__file__).parent)
+_LIGHTNING_FOLDER = str(Path(str(getattr(find_spec("lightning"), "origin", ""))).parent)  # importing it takes seconds
 _LIGHTNING_LOGGERS = ("lightning", "lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric")
 # Internal to Lightning and torch, or about settings that the recipes choose on purpose.
 _UNHELPFUL_WARNINGS = (

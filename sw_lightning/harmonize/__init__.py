@@ -1,6 +1,6 @@
 """One map for each batch, which brings them all to a common centre, and its report."""
 
-from sw_lightning.harmonize._map import HarmonizingMap
-from sw_lightning.harmonize._report import batch_report, confounded
+import lazy_loader
 
-__all__ = ["HarmonizingMap"]
+# Names are imported on first use, so that applying a stored map does not wait for Lightning.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -24,6 +24,7 @@ from sw_lightning.modules._stored import StoredModule
 from sw_lightning.rates import (
     ConstantRate,
     CurvatureRate,
+    DivergenceError,
     Observation,
     RateRule,
     Schedule,
@@ -32,6 +33,8 @@ from sw_lightning.rates import (
     network_curvature,
 )
 from sw_lightning.slicers import Slicer, describe_slicer, make_slicer
+
+__all__ = ["CloudPair", "DivergenceError", "SWModule"]
 
 # A network that starts at zero grows sharper as it learns, and fastest at first.
 _EARLY_MEASUREMENTS = (10, 25, 50)

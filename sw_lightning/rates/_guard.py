@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import torch
-from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
 from sw_lightning._common import distributed as group
@@ -142,6 +141,8 @@ class DivergenceGuard:
         # One halving mends a rate just past the edge. A rate that fails again may be far past it.
         state.rate_share /= 2 if state.back_offs < 2 else 4
         state.back_offs += 1
+        from lightning.pytorch.utilities import rank_zero_info  # slow to import
+
         rank_zero_info(f"Training began to diverge by step {step}: {cause}. Backing off to the last good weights.")
 
 

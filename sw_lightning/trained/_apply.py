@@ -1,8 +1,11 @@
 """Using a finished run on new data."""
 
+from __future__ import annotations
+
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 import torch
@@ -15,11 +18,13 @@ from sw_lightning._common.paths import FileName, split_key
 from sw_lightning.color import Look
 from sw_lightning.files import ColumnChoice, is_picture, is_table, picture_files, read_photo, read_pictures
 from sw_lightning.formats import StoredRun, open_run
-from sw_lightning.harmonize import HarmonizingMap
-from sw_lightning.modules import ResidualTranslator, SWGenerator
 from sw_lightning.pictures import Encoder, PCAEncoder, as_images, encode_pictures, wants_pictures, write_pictures
 from sw_lightning.tables import Encoded, FarRows, move_file, with_lists, write_rows, write_table
-from sw_lightning.trained._load import encoder_of, model_of, moved_by, schema_of
+from sw_lightning.trained._load import encoder_of, model_of, moved_by, mover_of, schema_of
+
+if TYPE_CHECKING:
+    from sw_lightning.modules import SWGenerator
+    from sw_lightning.trained._load import Mover
 
 _PICTURES_AT_ONCE = 32
 _SAMPLES_AT_ONCE = 8192
@@ -62,13 +67,13 @@ def apply(
     """
     saved = open_run(run)
     output = Path(output).expanduser()
-    model = model_of(saved)
-    if not isinstance(model, ResidualTranslator | SWGenerator | Look | HarmonizingMap):
+    model: Any = mover_of(saved) if saved.recipe in ("translate", "harmonize") else model_of(saved)
+    if saved.recipe in ("flow", "dataset-flow"):
         raise ValueError(f"a run of {saved.recipe} moves only its own points; train with translate to get a map")
-    _check_arguments(model, source, count, strength, keep_luminance)
+    _check_arguments(saved.recipe, source, count, strength, keep_luminance)
     check_place(source, output, overwrite)
     with tqdm(unit=" rows", delay=1, mininterval=0.2 if sys.stderr.isatty() else 10) as bar:
-        if isinstance(model, SWGenerator):
+        if saved.recipe == "generate":
             return _generate(saved, model.to(device), output, count or 0, seed, raw_text, bar)
         assert source is not None
         path = split_key(source)[0]
@@ -92,7 +97,7 @@ def apply(
 class _Mover:
     """Moves chunks of rows a part of the way, and keeps count of those that lie far from the training rows."""
 
-    def __init__(self, model: ResidualTranslator | HarmonizingMap, strength: float) -> None:
+    def __init__(self, model: Mover, strength: float) -> None:
         self.schema = schema_of(model)
         self.far_rows = FarRows(self.schema.ranges, self.schema.names)
         self._model = model
@@ -126,15 +131,15 @@ def check_place(source: FileName | None, output: Path, overwrite: bool) -> None:
 
 
 def _check_arguments(
-    model: object, source: FileName | None, count: int | None, strength: float | None, keep_luminance: bool | None
+    recipe: str, source: FileName | None, count: int | None, strength: float | None, keep_luminance: bool | None
 ) -> None:
-    if isinstance(model, SWGenerator):
+    if recipe == "generate":
         if source is not None or strength is not None or count is None:
             raise ValueError("a generator takes no --input and no --strength; give --count, the number of samples")
         check_count("--count", count)
     elif source is None or count is not None:
         raise ValueError("this run changes data that you give it; give --input, and no --count")
-    if keep_luminance and not isinstance(model, Look):
+    if keep_luminance and recipe != "color":
         raise ValueError("--keep-luminance is for a run of color; leave it out")
     if strength is not None:
         check_strength(strength)

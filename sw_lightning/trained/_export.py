@@ -1,19 +1,23 @@
 """Files that run without this package."""
 
+from __future__ import annotations
+
 import warnings
 from copy import deepcopy
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
+from sw_lightning import modules
 from sw_lightning._common.modes import in_eval_mode
 from sw_lightning._common.paths import FileName, from_extra, replacing
 from sw_lightning.color import Look
 from sw_lightning.harmonize import HarmonizingMap
-from sw_lightning.modules import ResidualTranslator, SWGenerator
-from sw_lightning.trained._load import Model
+
+if TYPE_CHECKING:
+    from sw_lightning.trained._load import Model
 
 
 def export(model: Model, path: FileName) -> None:
@@ -28,7 +32,7 @@ def export(model: Model, path: FileName) -> None:
         ValueError: If the file's type does not suit the model, or ONNX is wanted without the ``onnx`` extra.
     """
     path = Path(path).expanduser()
-    if not isinstance(model, Look | ResidualTranslator | SWGenerator | HarmonizingMap):
+    if not isinstance(model, Look | modules.ResidualTranslator | modules.SWGenerator | HarmonizingMap):
         raise ValueError("a flow moves only its own points, so it has no map to export; train with translate")
     suffixes = (".cube",) if isinstance(model, Look) else (".pt2", ".onnx")
     if path.suffix.lower() not in suffixes:
@@ -40,14 +44,16 @@ def export(model: Model, path: FileName) -> None:
             _export_network(model, partial)
 
 
-def _export_network(model: ResidualTranslator | SWGenerator | HarmonizingMap, path: Path) -> None:
+def _export_network(model: modules.ResidualTranslator | modules.SWGenerator | HarmonizingMap, path: Path) -> None:
     if isinstance(model, HarmonizingMap):
         whole: nn.Module = model
         inputs = {"source": torch.zeros(4, model.dim), "batch": torch.zeros(4, dtype=torch.int64)}
     else:
         with in_eval_mode(model):
             whole = model.chain()
-        inputs = {"noise" if isinstance(model, SWGenerator) else "source": model.example_inputs(4).cpu().float()}
+        inputs = {
+            "noise" if isinstance(model, modules.SWGenerator) else "source": model.example_inputs(4).cpu().float()
+        }
     forward = deepcopy(whole).cpu().float().requires_grad_(False).eval()
     rows = torch.export.Dim("rows", max=2**40)  # torch 2.7 cannot export a slice with no bound on the rows
     example = tuple(inputs.values())

@@ -1,12 +1,15 @@
 """The model of a stored run."""
 
+from __future__ import annotations
+
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor
 
+from sw_lightning import modules
 from sw_lightning._common.paths import FileName
 from sw_lightning.color import Look
 from sw_lightning.formats import (
@@ -20,20 +23,23 @@ from sw_lightning.formats import (
     read_config,
 )
 from sw_lightning.harmonize import HarmonizingMap
-from sw_lightning.modules import DatasetFlow, Method, ParticleFlow, ResidualTranslator, SWGenerator
+from sw_lightning.modules import StoredChain
 from sw_lightning.pictures import Encoder, PCAEncoder, pretrained_encoder
 from sw_lightning.slicers import Clouds, Slicer, slicer_names
 from sw_lightning.tables import Encoded, Schema
 
-Model = ResidualTranslator | SWGenerator | Look | ParticleFlow | DatasetFlow | HarmonizingMap
-"""What ``load`` returns."""
+if TYPE_CHECKING:
+    from sw_lightning.modules import DatasetFlow, Method, ParticleFlow, ResidualTranslator, SWGenerator
 
-_MODULES: dict[str, Any] = {
-    "translate": ResidualTranslator,
-    "generate": SWGenerator,
-    "color": ParticleFlow,
-    "flow": ParticleFlow,
-    "dataset-flow": DatasetFlow,
+    Model = ResidualTranslator | SWGenerator | Look | ParticleFlow | DatasetFlow | HarmonizingMap
+    Mover = ResidualTranslator | StoredChain | HarmonizingMap
+
+_MODULES = {
+    "translate": "ResidualTranslator",
+    "generate": "SWGenerator",
+    "color": "ParticleFlow",
+    "flow": "ParticleFlow",
+    "dataset-flow": "DatasetFlow",
 }
 
 
@@ -54,14 +60,24 @@ def load(run: FileName, preset: Method | None = None) -> Model:
     return model_of(open_run(run), preset)
 
 
-def model_of(run: StoredRun, preset: Method | None = None) -> Model:
+def _checkpoint_of(run: StoredRun) -> dict[str, Any]:
     if run.recipe not in (*_MODULES, "harmonize"):
         raise ValueError(f"{run.folder} is a run of {run.recipe}, which trains no model")
     if not (path := run.folder / CHECKPOINT).exists():
         raise ValueError(f"{path} is missing, so the run stopped before its first checkpoint; finish it with --resume")
     if not run.summary:
         raise ValueError(f"the run in {run.folder} did not finish; finish it by repeating its command with --resume")
-    checkpoint = read_checkpoint(path)
+    return read_checkpoint(path)
+
+
+def mover_of(run: StoredRun) -> Mover:
+    """What moves rows, for a run of translate or harmonize."""
+    chain = StoredChain.of(_checkpoint_of(run)) if run.recipe == "translate" else None
+    return chain or cast("Mover", model_of(run))
+
+
+def model_of(run: StoredRun, preset: Method | None = None) -> Model:
+    checkpoint = _checkpoint_of(run)
     settings = dict(checkpoint["hyper_parameters"])
     state = checkpoint["state_dict"]
     if run.recipe == "harmonize":
@@ -75,7 +91,7 @@ def model_of(run: StoredRun, preset: Method | None = None) -> Model:
     if preset is not None:
         settings["preset"] = preset
     with torch.random.fork_rng([]):
-        module = _MODULES[run.recipe](**settings)
+        module = getattr(modules, _MODULES[run.recipe])(**settings)
         module.on_load_checkpoint(checkpoint)
         module.load_state_dict(state)
     if run.recipe in ("translate", "generate"):
@@ -86,14 +102,14 @@ def model_of(run: StoredRun, preset: Method | None = None) -> Model:
     return Look(look.moves, run.settings["strength"], run.settings["keep_luminance"])
 
 
-def schema_of(model: ResidualTranslator | SWGenerator | HarmonizingMap) -> Schema:
+def schema_of(model: Mover | SWGenerator) -> Schema:
     """A module that no estimator fitted knows only its columns' names."""
     if isinstance(model, HarmonizingMap):
         return model.schema
     return replace(Schema(**model.table_schema) if model.table_schema else Schema(model.dim), columns=model.columns)
 
 
-def moved_by(model: ResidualTranslator | HarmonizingMap, schema: Schema, rows: Encoded) -> Tensor:
+def moved_by(model: Mover, schema: Schema, rows: Encoded) -> Tensor:
     """The moved features, shape (n, d). A missing value stays NaN."""
     if isinstance(model, HarmonizingMap):
         return model.move(rows)
