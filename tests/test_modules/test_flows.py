@@ -136,3 +136,13 @@ def test_columns_in_any_units_are_all_matched():
     trainer(max_steps=300).fit(flow)
     assert column_errors(flow.particles.detach(), y).max() < 0.2
     assert span_basis(x, y).shape == (3, 3)
+
+
+def test_classes_that_both_sets_name_go_to_their_namesakes():
+    labels = ["cat"] * 20 + ["dog"] * 20
+    source = torch.randn(40, 2) / 10 + torch.tensor([0.0, 10.0]).repeat_interleave(20)[:, None]
+    for by_name, cats in ((True, 11), (False, 1)):
+        flow = DatasetFlow(source, labels, source + 1, labels[::-1], num_slices=50, pair_by_name=by_name, seed=0)
+        trainer(max_steps=40).fit(flow)
+        assert flow.particles[:20].mean().item() == pytest.approx(cats, abs=0.3)
+        assert flow.matched_labels()[0] == ("cat" if by_name else "dog")
