@@ -65,9 +65,9 @@ class Estimator(BaseEstimator):
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             stack.callback(torch.set_default_dtype, torch.get_default_dtype())
             torch.set_default_dtype(torch.float32)
-            with isolate_rng(include_cuda=torch.cuda.is_initialized()), quiet_lightning(not self.progress):
-                with torch.inference_mode(False):
-                    yield
+            stack.enter_context(isolate_rng(include_cuda=torch.cuda.is_initialized()))
+            with quiet_lightning(not self.progress), torch.inference_mode(False):
+                yield
 
     def _after_fit(self) -> None:
         """Called after ``fit`` and ``load``, to set what follows from the module."""

@@ -57,7 +57,7 @@ def _workbook_as_csv(path: Path, changed_at: int) -> bytes:
     from_extra("openpyxl", "excel", "an .xlsx file")
     sheets = {
         name: one
-        for name, one in pd.read_excel(path, None, header=None, dtype=str, na_filter=False).items()
+        for name, one in pd.read_excel(path, None, header=None, dtype=str, na_filter=False, engine="openpyxl").items()
         if one.size
     }
     if len(sheets) != 1:

@@ -232,9 +232,13 @@ class StageFitter:
     def _on_first_rank(self, chain: Chain) -> Iterator[dict[str, float] | None]:
         """Yields a dict for the seconds on the first rank, and None on the others, which then get its ``chain``."""
         seconds: dict[str, float] = {}
-        with in_eval_mode(self.module), seeded(self.module.seed, "stages"), full_precision(torch.device("cpu")):
-            with group.with_waiting_ranks_threads():
-                yield None if self._has_ranks and group.rank() else seconds
+        with (
+            in_eval_mode(self.module),
+            seeded(self.module.seed, "stages"),
+            full_precision(torch.device("cpu")),
+            group.with_waiting_ranks_threads(),
+        ):
+            yield None if self._has_ranks and group.rank() else seconds
         if self._has_ranks:
             shared: list[Any] = [seconds, chain.cpu().state_dict()]
             torch.distributed.broadcast_object_list(shared, 0)

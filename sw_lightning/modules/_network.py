@@ -104,6 +104,8 @@ class NetworkModule(SWModule):
         self.before = Chain([*first_steps, *self.method.before])
         self.after = Chain(self.method.after)
         self._build_network(network)
+        if self.coordinates.checks_width:
+            self.loss.slicer.prepare(self.coordinates.widths[1])
 
     def _build_network(self, network: nn.Module | None) -> None:
         method = self.method
@@ -115,8 +117,6 @@ class NetworkModule(SWModule):
         if network is not None and self.coordinates.checks_width:
             _check_own_network(network, inputs, outputs, method.name)
         self.teacher = None if method.teaching is None else Teacher(self.network)
-        if self.coordinates.checks_width:
-            self.loss.slicer.prepare(outputs)
 
     @classmethod
     def method_for(cls, preset: str | Method | None, slicer: Slicer | None = None) -> Method:

@@ -28,6 +28,7 @@ _TIME_NAME = re.compile(r"(.*[_ .-])?(timestamp|date|datetime|epoch|year|time|ts
 # Years, dates as 20250131, and Unix times in seconds and milliseconds. Only the last two need no telling name.
 _TIME_RANGES = ((1800, 2200), (18000101, 22001231), (6e8, 2.2e9), (6e11, 2.2e12))
 _LEADING_ZERO = re.compile(r"0\d+")
+_LIST_PART = re.compile(r".*\[\d+\]")
 _JUDGED_ROWS = 2000
 _MOST_CODES = 10
 _ROWS_PER_CODE = 4
@@ -60,8 +61,9 @@ def settled(
     is_counts = len(whole) >= max(4 * _LEAST_BLOCK, 0.8 * len(values))
     kinds = {}
     for name in [] if choice.columns else whole:
-        # Pixels, genes and a questionnaire's items come in blocks, and are counts however few their values.
-        in_block = is_counts or stems[_stem(name)] >= _LEAST_BLOCK
+        # Pixels, genes, a list's parts and a questionnaire's items come in blocks, and are counts however few their
+        # values.
+        in_block = is_counts or stems[_stem(name)] >= _LEAST_BLOCK or _LIST_PART.fullmatch(name)
         if folded(name) not in stated and not in_block and (kind := _kind(name, columns[name], values[name], purpose)):
             kinds[name] = kind
     if len(kinds) == len(values) and "category" in kinds.values():

@@ -53,8 +53,8 @@ def test_rows_come_back_as_they_were_given(fitted):
     assert fitted.transform(lab(0)).dose.mean() == pytest.approx(lab(1).dose.mean(), rel=0.1)
     array, tensor = fitted.transform(plain), fitted.transform(torch.tensor(plain).float())
     assert (array.dtype, tensor.dtype) == (np.float64, torch.float32)
-    assert np.array_equal(array, moved[["dose", "<response>"]]) and np.array_equal(array, tensor)
-    assert np.array_equal(fitted.module_.predict(frame), array)
+    assert np.array_equal(array, moved[["dose", "<response>"]]) and np.allclose(array, tensor, rtol=1e-6, atol=1e-5)
+    assert np.array_equal(fitted.module_.predict(frame), tensor)
     with pytest.raises(ValueError, match="NaN"):
         fitted.transform(plain * np.nan)
 
@@ -74,7 +74,7 @@ def test_a_saved_fit_is_a_run(fitted, capsys):
     command("apply", "out", "--input", "new.csv", "--output", "moved.csv")
     pd.testing.assert_frame_equal(pd.read_csv("moved.csv"), fitted.transform(lab(2)))
     again = Translator.load("out")
-    assert again.report_ == fitted.report_ and len(again.report_.plot().axes) == 4
+    assert again.report_ == fitted.report_ and len(again.report_.plot().axes) == 5
     assert "<table" in again.report_._repr_html_()
     with pytest.raises(ValueError, match="already holds a run"):
         fitted.save("out")

@@ -157,7 +157,9 @@ def test_batches_move_to_the_reference_and_the_rest_of_the_table_stays(harmonize
     pd.testing.assert_frame_equal(moved.drop(columns=FEATURES), table.drop(columns=FEATURES))
     np.testing.assert_allclose(moved[moved.site == "one"][FEATURES], table[table.site == "one"][FEATURES], atol=1e-5)
     assert all(max(errors(rows).values()) < 0.9 for _, rows in moved.groupby("site"))
-    assert "only shifted: Tiny" in harmonizer.report_.verdict and harmonizer.report_.qualities["model"].kept == 1
+    assert (
+        "as far as those show: Tiny" in harmonizer.report_.verdict and harmonizer.report_.qualities["model"].kept == 1
+    )
     assert np.array_equal(harmonizer.transform(table[FEATURES].to_numpy(), batch=table.site), moved[FEATURES])
 
 

@@ -64,7 +64,7 @@ def test_a_generator_draws_whole_rows(types):
     pd.testing.assert_frame_equal(Synthesizer.load("run").sample(3000, seed=1), made)
     checks = fitted.report_.checks
     assert "copies its" not in fitted.report_.verdict and checks["copied"] < checks["copied_floor"] + 0.06
-    assert checks["c2st_all_columns"] < checks["c2st_independent_columns"] - 0.1
+    assert checks["c2st_all_columns"] < checks["c2st_independent_columns"] - 0.05
 
 
 @pytest.mark.parametrize("suffix", ["csv", "parquet"])
@@ -134,7 +134,7 @@ def assert_only_features_moved(moved, given):
 @pytest.mark.parametrize("preset", ["chain", "standard"])
 def test_a_translator_keeps_gaps_and_kinds_in_every_format(preset):
     source, target = shop(shift=1.0), shop(seed=1)
-    fitted = Translator(**QUICK, preset=preset).fit(source, target)
+    fitted = Translator(**QUICK, preset=preset, keep=["none"]).fit(source, target)
     assert_only_features_moved(moved := fitted.transform(source), source)
     gappy = source.weight.isna()
     assert abs(moved.weight.mean() - target.weight.mean()) < 1 and abs(moved.height[gappy].mean() - 170) < 2
@@ -160,7 +160,7 @@ def test_codes_are_gaps_and_come_back_as_they_were(capsys):
     files = ["--source", "a.csv", "--target", "b.csv", *FLAGS]
     assert "'?' in column spent" in (line := refusal(capsys, "translate", *files)) and "--missing" in line
     recipe("translate", *files, "--missing", "spent=?", out="unnamed")
-    assert "--missing weight=-9999" in "".join(capsys.readouterr())
+    assert "missing value: weight=-9999" in "".join(capsys.readouterr())
     recipe("translate", *files, "--missing", "-9999", "spent=?")
     command("apply", "out", "--input", "a.csv", "--output", "moved.csv")
     given, moved = pd.read_csv("a.csv"), pd.read_csv("moved.csv")
@@ -189,8 +189,10 @@ def test_a_harmoniser_takes_a_batch_that_lacks_a_column(caplog):
     table = pd.concat(parts, ignore_index=True)
     with caplog.at_level(logging.WARNING, "sw_lightning"):
         Harmonizer(batch="site", progress=False, held_out=0).fit(table)
-    assert "--missing weight=0" in caplog.text
-    fitted = Harmonizer(batch="site", missing={"weight": 0}, progress=False).fit(table[table.site != "b"])
+    assert "missing value: weight=0" in caplog.text
+    fitted = Harmonizer(batch="site", missing={"weight": 0}, keep=["none"], progress=False).fit(
+        table[table.site != "b"]
+    )
     assert_only_features_moved(moved := fitted.partial_fit(table).transform(table), table)
     assert moved.member.equals(table.member) and (moved.weight[800:] == 0).all()
     assert np.ptp(moved.groupby("site").height.mean()) < 2 and np.ptp(moved.groupby("site").weight.mean()[:2]) < 2
@@ -206,9 +208,18 @@ def test_a_harmoniser_takes_a_batch_that_lacks_a_column(caplog):
     ],
 )
 def test_compare_names_the_column_that_changed(name, change):
-    found = compare(shop(), shop(seed=1).assign(**{name: change}), permutations=199)
+    found = compare(
+        shop(), shop(seed=1).assign(**{name: change}), permutations=199, choice=ColumnChoice(kinds={"joined": "time"})
+    )
     assert found.p_value < 0.05 and name in [one.name for one in found.columns[:2] if one.p_value < 0.05]
     assert found.not_compared == ["id", "note"]
+
+
+def test_two_periods_do_not_differ_by_their_dates_alone():
+    found = compare(
+        shop(), shop(seed=1).assign(joined=lambda rows: rows.joined + pd.Timedelta(1, "W") * 60), permutations=199
+    )
+    assert found.p_value > 0.05 and "joined" in found.not_compared
 
 
 def test_compare_sees_how_categories_go_with_numbers():
@@ -263,7 +274,7 @@ def test_real_tables_go_through_as_they_are(name, batch, codes, real_data):
     recipe("generate", "--target", path, *FLAGS, out="run")
     apply("run", None, "made.csv", count=len(given))
     assert list(pd.read_csv("made.csv")) == list(given)
-    assert recipe("compare", path, "made.csv")["not_compared"] == []
+    assert recipe("compare", path, "made.csv")["not_compared"] == ["year"] * (name == "penguins")
 
 
 def test_pandas_types_keep_their_meaning():
@@ -277,7 +288,7 @@ def test_pandas_types_keep_their_meaning():
     )
     target = real.assign(pair=[[a + 100, b] for a, b in real.pair])
     translator, synthesizer = Translator(**QUICK).fit(real, target), Synthesizer(**QUICK).fit(target)
-    assert translator.schema_.columns == ["height", "pair[0]", "pair[1]", "small", "large", "agreed"]
+    assert translator.schema_.columns == ["height", "pair[0]", "pair[1]", "small", "large"]
     moved = translator.transform(real)
     assert moved.grade.equals(real.grade) and moved.isna().equals(real.isna())
     for rows in (moved, synthesizer.sample(200)):

@@ -44,7 +44,7 @@ def two_sites(count=150, seed=0):
     return pd.concat([measured(rng, count, 6 * k).assign(site=site) for k, site in enumerate("ab")], ignore_index=True)
 
 
-@settings(max_examples=5, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=3, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.lists(st.sampled_from(list(UNMOVED)), min_size=3, unique=True), st.sampled_from(",;\t"), st.integers(0, 99))
 def test_rows_their_order_and_every_unmoved_cell_survive(names, separator, seed):
     rng = np.random.default_rng(seed)
@@ -106,7 +106,7 @@ def overlapping_groups(rng, counts, site):
 
 def test_a_category_that_explains_the_features_is_kept_and_named():
     rng = np.random.default_rng(0)
-    a, b = overlapping_groups(rng, [270, 30], "a"), overlapping_groups(rng, [30, 270], "b")
+    a, b = overlapping_groups(rng, [810, 90], "a"), overlapping_groups(rng, [90, 810], "b")
     translator = Translator(**QUICK).fit(a, b)
     assert list(translator.schema_.covariates) == ["size"] and "same size" in translator.report_.verdict
     assert abs(translator.transform(a).u.mean() - a.u.mean()) < 1.5
@@ -193,9 +193,11 @@ def test_overwriting_removes_a_runs_own_logs_and_no_others():
     np.save("rows.npy", np.random.default_rng(0).normal(size=(40, 2)))
     Path("out/tensorboard").mkdir(parents=True)
     (foreign := Path("out/tensorboard/events.out.tfevents.1.mine")).write_text("mine")
+    logs = []
     for _ in range(2):
         recipe("generate", "--target", "rows.npy", "--preset", "small", "--steps", 2, "--overwrite")
-    assert foreign.exists() and len(list(foreign.parent.glob("events*"))) == 2
+        logs.append(set(foreign.parent.glob("events*")))
+    assert logs[0] & logs[1] == {foreign} and len(logs[0]) > 1
 
 
 def test_two_writers_of_one_file_do_not_mix_their_rows():

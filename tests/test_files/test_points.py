@@ -103,7 +103,7 @@ def broken_files():
         ("none.npy", "shape"),
         ("gap.csv", "line 3 has nothing in column 2"),
         ("empty.csv", "empty"),
-        ("sheet.xlsx", "use .npy"),
+        ("sheet.xlsx", "not a zip file"),
     ],
 )
 def test_a_broken_file_gets_one_line_with_its_name_and_cause(name, cause):

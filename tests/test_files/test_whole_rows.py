@@ -101,5 +101,6 @@ def test_compare_covers_categories_and_names_what_it_left_out_and_likely_codes(c
     assert found.p_value < 0.05 < compare(x, y.assign(region=x.region), permutations=199).p_value
     assert [one.name for one in found.columns if one.p_value < 0.05] == ["region"] and found.not_compared == ["sample"]
     assert "code" not in caplog.text
-    compare(*[np.where(ROW[:, None] < 5, -9999, PLAIN[["a", "b"]])] * 2, permutations=9)
-    assert "holds -9999 in 10 row(s)" in caplog.text
+    coded = PLAIN[["a", "b"]].mask(np.c_[ROW < 6, ROW < 0], -9999)
+    assert compare(coded, coded, permutations=9).gaps == {"a": (0.02, 0.02)}
+    assert "a=-9999" in caplog.text

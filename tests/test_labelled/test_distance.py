@@ -64,7 +64,12 @@ def test_otdd_matches_a_direct_pot_computation(method):
     def label_cost(p, q):
         if method == "otdd":
             return pot_w2(p, q) ** 2
-        return ot.gaussian.bures_wasserstein_distance(p.mean(0), q.mean(0), p.T.cov(), q.T.cov()).item() ** 2
+        return (
+            ot.gaussian.bures_wasserstein_distance(
+                p.mean(0), q.mean(0), p.T.cov(correction=0), q.T.cov(correction=0)
+            ).item()
+            ** 2
+        )
 
     labels = np.array([[label_cost(x[a == i], y[b == j]) for j in range(2)] for i in range(3)])
     expected = ot.emd2([], [], ot.dist(x.numpy(), y.numpy()) + labels[a][:, b]) ** 0.5
@@ -190,3 +195,9 @@ def test_bad_input_is_named():
     ]:
         with pytest.raises(ValueError, match=message):
             dataset_distance(*arguments, **options)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_gaussian_otdd_is_below_the_exact_one_for_tiny_classes_too(seed):
+    (x, a), (y, b) = blobs([2, 3, 2], d=6, seed=seed), blobs([3, 2], d=6, seed=seed + 9)
+    assert distance(x, a, y, b, method="otdd-gaussian") <= distance(x, a, y, b, method="otdd") + 1e-9

@@ -21,9 +21,10 @@ class Painter(nn.Module):
     def __init__(self):
         super().__init__()
         self.noise, self.classes = nn.Linear(2, 16), nn.Embedding(3, 16)
+        self.classes.weight.data.zero_()
 
     def forward(self, noise, labels):
-        return (self.noise(noise) + self.classes(labels) / 10).view(-1, 1, 4, 4)
+        return (self.noise(noise) + self.classes(labels)).view(-1, 1, 4, 4)
 
 
 @pytest.mark.parametrize("own", [True, False])
@@ -134,7 +135,7 @@ def test_the_callback_speaks_of_a_lost_rank_once_and_leaves_training_alone(rank,
 def test_outputs_that_are_sorted_within_each_row_are_no_sw_term():
     class Quantiles(Coder):
         def training_step(self, batch):
-            first, second = self.network(torch.randn(32, 50) + 0.2 * torch.randn(2, 32, 50)).unbind()
+            first, second = map(self.network, torch.randn(32, 50) + 0.2 * torch.randn(2, 32, 50))
             return (first.sort(dim=1).values - second.sort(dim=1).values.detach()).square().mean()
 
     trainer(max_steps=2, callbacks=[callback := ESSFCallback()]).fit(Quantiles(50), range(2))

@@ -71,7 +71,7 @@ def test_a_room_imports_only_from_those_before_it_and_not_their_private_files(ro
 def test_only_formats_tests_a_version():
     sources = [path for room in ROOMS if room != "formats" for path in files_of(room)]
     assert [
-        path.name for path in sources if re.search(r'(\["format"\]|\.format) *[<>]|FORMAT *[<>=!]', path.read_text())
+        path.name for path in sources if re.search(r'(\["format"\]|\.format) *[<>]|\bFORMAT *[<>=!]', path.read_text())
     ] == []
 
 

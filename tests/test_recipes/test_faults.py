@@ -232,6 +232,7 @@ def test_a_requeued_job_resumes_and_no_other_run_loads_its_checkpoint(slurm, mon
 
 def test_a_size_that_slurm_does_not_have_is_refused(slurm, monkeypatch, capsys):
     monkeypatch.setenv("SLURM_NTASKS", "4")
+    monkeypatch.setenv("SLURM_STEP_ID", "0")
     assert "--ntasks-per-node=4, and give --devices 4" in refusal(capsys, "flow")
 
 
