@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import one_hot
 
 from sw_lightning._common import distributed as group
 from sw_lightning._common.checks import Array, as_tensor
@@ -41,6 +42,11 @@ class ClassClouds(Clouds):
         ]
         super().__init__(x, y, clouds._matching, None)
         self.random = clouds.random
+
+    def class_means(self) -> Tensor:
+        names, classes = self._classes[1].unique(return_inverse=True)
+        members = one_hot(classes, len(names)).T.to(self.y)
+        return members @ self.y / members.sum(1, keepdim=True)
 
     def _costs(self, x: Tensor, y: Tensor, directions: Tensor, matching: Matching) -> Tensor:
         def costs_of(part: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from sw_lightning._common.checks import check_count
+from sw_lightning._common.numerics import unit
 from sw_lightning.slicers._base import Clouds, Slicer
 
 
@@ -13,7 +14,7 @@ class AxesSlicer(Slicer):
     A random direction sees about the mean of a covariance's eigenvalues, so uniform slices hardly notice a cloud that
     has lost rank. These axes are where one cloud is much wider or much narrower than the other. They are found by
     subspace iteration, with no matrix of d by d, from the batches since they were last found. Only calls in training
-    mode change them.
+    mode change them. With labels, half of the uniform slices give way to directions between the classes' means.
 
     Args:
         rank: The most axes, which are those of the largest differences of either sign. Each call draws among them.
@@ -44,7 +45,10 @@ class AxesSlicer(Slicer):
             self._state = [axes, basis, total]
         count = -(-num_slices // 2)
         order = clouds.random.uniform(len(axes)).argsort().repeat(-(-count // len(axes)))
-        return torch.cat([clouds.uniform_directions(num_slices)[count:], axes[order[:count]]])
+        others = clouds.uniform_directions(num_slices)[count:]
+        if (means := clouds.class_means()) is not None and len(means) > 1:
+            others[::2] = _between_classes(means, others[::2], clouds)
+        return torch.cat([others, axes[order[:count]]])
 
     def get_extra_state(self) -> Tensor:
         """The number of calls and d, and then the three matrices."""
@@ -54,6 +58,14 @@ class AxesSlicer(Slicer):
     def set_extra_state(self, state: Tensor) -> None:
         self._calls, dim = state[:2].round().long().tolist()
         self._state = list(state[2:].cpu().clone().view(3, -1, dim)) if dim else []
+
+
+def _between_classes(means: Tensor, fallback: Tensor, clouds: Clouds) -> Tensor:
+    """Directions from one class's mean to another's, along which a row of the wrong class stands out most."""
+    first, offset = clouds.random.uniform(2, len(fallback))
+    first = (first * len(means)).long()
+    gaps = (means[first] - means[(first + 1 + (offset * (len(means) - 1)).long()) % len(means)]).nan_to_num(0, 0, 0)
+    return unit(gaps.where(gaps.any(1, keepdim=True), fallback))
 
 
 def _times_difference(basis: Tensor, clouds: Clouds) -> Tensor:

@@ -54,6 +54,10 @@ class Clouds:
         """Weights of shape (m,) that sum to one, or None for equal weights."""
         return self._weights(1)
 
+    def class_means(self) -> Tensor | None:
+        """The second cloud's mean in each of its classes, shape (classes, d), or None if the loss has no labels."""
+        return None
+
     def uniform_directions(self, count: int) -> Tensor:
         """Independent uniform unit vectors, shape (count, d)."""
         return self.random.sphere(count, self.dim)
