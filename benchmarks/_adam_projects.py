@@ -1,4 +1,4 @@
-"""Three projects on real data that train with Adam and add an SW term to others.
+"""Projects on real data that train with Adam and add an SW term to others.
 
 Each has a ``score`` on rows that it did not train on, in a measure that it did not optimise. Higher is better.
 """
@@ -16,7 +16,6 @@ from torch.nn.functional import avg_pool2d, cross_entropy, mse_loss
 
 from sw_lightning import SlicedWassersteinLoss
 from sw_lightning.datamodules import open_labelled
-from sw_lightning.metrics import BuresDistance
 
 BATCH, HELD_OUT = 128, 2000
 
@@ -60,23 +59,6 @@ class AdamProject(LightningModule):
 
     def configure_optimizers(self) -> Any:
         return torch.optim.Adam(self.parameters(), 2e-3)
-
-
-class ClothesAutoencoder(AdamProject):
-    """After Kolouri et al. (2019). The score is minus the Bures distance from decoded noise to real pictures."""
-
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self.encoder, self.decoder = network(196, 128, 8), nn.Sequential(network(8, 128, 196), nn.Sigmoid())
-
-    def terms(self) -> tuple[Tensor, Tensor, Tensor]:
-        (rows,) = some(clothes(self.folder)[0][HELD_OUT:].flatten(1))
-        codes = self.encoder(rows)
-        return mse_loss(self.decoder(codes), rows), codes, torch.randn_like(codes)
-
-    def score(self) -> float:
-        real = clothes(self.folder)[0][:HELD_OUT].flatten(1)
-        return -BuresDistance()(self.decoder(torch.randn(HELD_OUT, 8)), real).item()
 
 
 @cache
@@ -128,11 +110,3 @@ class SelfSupervised(AdamProject):
         codes = self.encoder(images)
         probe = RidgeClassifier().fit(codes[HELD_OUT:], labels[HELD_OUT:])
         return 100 * probe.score(codes[:HELD_OUT], labels[:HELD_OUT])
-
-
-ADAM_PROJECTS: dict[str, tuple[type[AdamProject], tuple[float, float]]] = {
-    "SW autoencoder": (ClothesAutoencoder, (1e-3, 3.0)),
-    "Domain adaptation": (OfficeAdaptation, (0.01, 30.0)),
-    "Self-supervised": (SelfSupervised, (0.03, 100.0)),
-}
-"""Each with the range of weights to sweep."""

@@ -8,13 +8,10 @@ import statistics
 import tempfile
 import time
 from itertools import product
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from _adam_projects import ADAM_PROJECTS
-from _balance import BalancingCallback
 from _common import fit, in_parallel, parser, print_table
 from _projects import PROJECTS, AdamGenerator, SquaredGenerator, WideGenerator, mlp
 from lightning.pytorch import Callback
@@ -25,7 +22,6 @@ from sw_lightning import c2st
 from sw_lightning.callbacks import DistanceMonitor, ESSFCallback
 
 SEEDS, SWEPT, BATCHES = (0, 1, 2), 8, 25
-ADAM_STEPS, BALANCES = 400, (1, 2, 4, 8)
 
 
 def run(steps: int, name: str, rate: float, callback: str, seed: int) -> tuple[float, float, tuple[object, ...]]:
@@ -70,72 +66,6 @@ def report_cost(steps: int) -> None:
         ["Callback", "Median step, ms", f"Share of {steps} steps spent beyond that in long batches"],
         ([name, 1000 * usual[name], f"{extra[name]:.1%}"] for name in gaps),
     )
-
-
-def weighted(folder: Path, name: str, weight: float, balance: float | None, scale: float, seed: int) -> float:
-    torch.manual_seed(seed)
-    project = ADAM_PROJECTS[name][0](folder, weight, scale)
-    fit(project, None, ADAM_STEPS, [] if balance is None else [BalancingCallback(balance)])
-    with torch.no_grad():
-        return project.eval().score()
-
-
-def report_balance(folder: Path, workers: int) -> None:
-    """Each project is reported at the balance that the other two chose."""
-    weights = {name: [0.0, *np.geomspace(*limits, SWEPT).tolist()] for name, (_, limits) in ADAM_PROJECTS.items()}
-    results: dict[tuple[object, ...], float] = {}
-
-    def measure(cases: list[tuple[object, ...]]) -> None:
-        results.update(in_parallel(weighted, [(folder, *case, seed) for case in cases for seed in SEEDS], workers))
-
-    def score(*case: object) -> float:
-        return statistics.mean(results[folder, *case, seed] for seed in SEEDS)
-
-    measure([(name, weight, None, 1) for name in weights for weight in weights[name]])
-    measure([(name, 1, balance, 1) for name in weights for balance in BALANCES])
-    swept = {name: [score(name, weight, None, 1) for weight in weights[name]] for name in weights}
-
-    def gain(name: str, balance: float, scale: float = 1) -> float:
-        return 100 * (score(name, 1, balance, scale) - swept[name][0]) / (max(swept[name]) - swept[name][0])
-
-    chosen = {
-        name: max(BALANCES, key=lambda one: min(gain(other, one) for other in weights if other != name))
-        for name in weights
-    }
-    measure(
-        [(name, 1, chosen[name], 100) for name in weights]
-        + [(name, 1, None, scale) for name in weights for scale in (1, 100)]
-    )
-    print_table(
-        [
-            "Project",
-            "Weight 0",
-            "Best of the sweep",
-            "Its weight",
-            "Weight 1",
-            "Weight 1, inputs x 100",
-            "Balance",
-            "Score",
-            "Gain, %",
-            "Gain, inputs x 100",
-        ],
-        (
-            [
-                name,
-                swept[name][0],
-                max(swept[name]),
-                weights[name][int(np.argmax(swept[name]))],
-                score(name, 1, None, 1),
-                score(name, 1, None, 100),
-                one,
-                score(name, 1, one, 1),
-                gain(name, one),
-                gain(name, one, 100),
-            ]
-            for name, one in chosen.items()
-        ),
-    )
-    print_table(["Gain, %", *map(str, BALANCES)], ([name, *(gain(name, one) for one in BALANCES)] for name in weights))
 
 
 def advised(slices: int, rows: int, seed: int) -> tuple[float, float, float]:
@@ -202,12 +132,9 @@ def main() -> None:
     flags.add_argument("--steps", type=int, default=300)
     flags.add_argument("--projects", choices=PROJECTS, nargs="+", default=list(PROJECTS))
     flags.add_argument("--cost", type=int, metavar="STEPS", help="time the callback in a run of this length instead")
-    flags.add_argument("--balance", type=Path, metavar="DATA", help="balance gradients in three real projects instead")
     flags.add_argument("--advice", action="store_true", help="follow the readouts' advice instead")
     flags.add_argument("--stopping", action="store_true", help="stop early on w2 and on w2_debiased instead")
     options = flags.parse_args()
-    if options.balance:
-        return report_balance(options.balance, options.workers)
     if options.advice:
         return report_advice(options.workers)
     if options.stopping:

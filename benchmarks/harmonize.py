@@ -71,8 +71,9 @@ def all_batches(table: pd.DataFrame, held: np.ndarray, seed: int, keep: str | No
         return moved
 
     def ours(keep: str | None) -> np.ndarray:
-        harmonizer = Harmonizer(batch="batch", keep=keep and [keep], held_out=0, seed=seed, progress=False)
-        return features(harmonizer.fit(table[~held]).transform(table))
+        given = table.drop(columns=[] if keep == "kind" else ["kind"], errors="ignore")
+        harmonizer = Harmonizer(batch="batch", keep=["age"] * (keep == "age"), held_out=0, seed=seed, progress=False)
+        return features(harmonizer.fit(given[~held]).transform(given))
 
     known = table[["age"]].to_numpy() if keep == "age" else np.zeros((len(table), 0))
     methods = {
@@ -84,7 +85,7 @@ def all_batches(table: pd.DataFrame, held: np.ndarray, seed: int, keep: str | No
     return (
         methods
         | ({} if keep == "age" else {"Ours": lambda: ours(None)})
-        | ({"Ours, with keep": lambda: ours(keep)} if keep else {})
+        | ({"Ours, with the column": lambda: ours(keep)} if keep else {})
     )
 
 
@@ -115,6 +116,12 @@ def office(folder: Path) -> pd.DataFrame:
     return pd.DataFrame(scores).add_prefix("x").assign(batch=data["domain"], kind=[f"c{one}" for one in data["label"]])
 
 
+def penguins(folder: Path) -> pd.DataFrame:
+    table = pd.read_csv(folder / "tables/penguins.csv.gz").rename(columns={"island": "batch", "species": "kind"})
+    sizes = table.drop(columns=["batch", "kind", "sex", "year"]).dropna()
+    return ((sizes - sizes.mean()) / sizes.std()).join(table[["batch", "kind"]]).reset_index(drop=True)
+
+
 def pair(folder: Path, name: str, seed: int) -> Found:
     table = cell_lines(folder).query("batch in (@name, 'half')")
     held, is_source = held_out(len(table), seed), (table.batch == name).to_numpy()
@@ -128,16 +135,15 @@ def pair(folder: Path, name: str, seed: int) -> Found:
 
     methods = all_batches(table, held, seed, None) | {
         "Gaussian map": lambda: moved(GaussianMap(source, target)),
-        "Ours": lambda: moved(translator(source, target, seed, shares="free").transform),
-        "Ours, with keep": lambda: moved(translator(source, target, seed, keep=["kind"]).transform),
+        "Ours": lambda: moved(translator(source, target, seed, shares="free", keep=["none"]).transform),
+        "Ours, with the column": lambda: moved(translator(source, target, seed).transform),
     }
     return timed(methods, who_changed(table, held, [name]))
 
 
 def batches(folder: Path, name: str, seed: int) -> Found:
-    table = (
-        cell_lines(folder) if name == "lines" else office(folder) if name == "office" else clusters(seed, float(name))
-    )
+    real = {"lines": cell_lines, "office": office, "penguins": penguins}
+    table = real[name](folder) if name in real else clusters(seed, float(name))
     held = held_out(len(table), seed)
     return timed(all_batches(table, held, seed, "kind"), who_changed(table, held, list(table.batch.unique())))
 
@@ -212,7 +218,7 @@ TASKS: dict[str, tuple[Callable[[Path, str, int], Found], str, list[str]]] = {
     "batches": (
         batches,
         "All batches, or a batch effect in gaps: kept / apart / seconds",
-        ["lines", "office", "0.3", "1", "3"],
+        ["lines", "office", "penguins", "0.3", "1", "3"],
     ),
     "ages": (ages, "Mean and worst error of the slopes / variance that sites explain / seconds", ["20 sites"]),
     "faces": (faces, "Gender kept / seconds", ["young to old"]),

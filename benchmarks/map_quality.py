@@ -11,10 +11,12 @@ import json
 import statistics
 import sys
 import tempfile
+from dataclasses import replace
 from functools import cache
 from importlib import import_module
 from itertools import product
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,11 +26,12 @@ from PIL import Image
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from sw_lightning import GaussianMap, ResidualTranslator, load
+from sw_lightning import GaussianMap, ResidualTranslator, Translator, load
 from sw_lightning._common.figures import labelled_grid
 from sw_lightning._common.paths import cache_folder, replacing
 from sw_lightning.datamodules import CloudsDataModule, FFHQLatentsDataModule, Split, open_labelled
 from sw_lightning.metrics import baselines, quality
+from sw_lightning.modules import Teaching
 from sw_lightning.pictures import PCAEncoder
 from sw_lightning.recipes import ffhq_generate, ffhq_translate
 
@@ -204,13 +207,26 @@ def run(
     return found
 
 
+def without_sw(folder: Path, seed: int) -> tuple[float, float]:
+    """C2ST on the clothes' components, and the seconds of flow matching, where that also gets the SW phase's time."""
+    rows, is_source, _ = clothes(folder)
+    method = replace(ResidualTranslator.presets["chain"], teaching=Teaching(steps=5400, steps_per_row=2), stand_in=())
+    settings: dict[str, Any] = {"lr": 1e-12, "steps": 1800, "patience": 1, "held_out": HELD_OUT, "progress": False}
+    summary = Translator(preset=method, seed=seed, **settings).fit(rows[is_source], rows[~is_source]).summary_
+    return 100 * summary["c2st_components"], summary["phase_seconds"]["flow matching"]
+
+
 def main() -> None:
     flags = parser(__doc__)
     flags.add_argument("--tasks", choices=TASKS, nargs="+", default=list(TASKS))
     flags.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     flags.add_argument("--picture", type=Path, help="where to save the generator's first samples beside the baseline's")
     flags.add_argument("--peer-seconds", type=float, default=40, help="of CPU time for OT-CFM, with seed 0; 0 skips it")
+    flags.add_argument("--without-sw", action="store_true", help="give flow matching the SW phase's time instead")
     options, extra = flags.parse_known_args()
+    if options.without_sw:
+        found = in_parallel(without_sw, product([options.data], options.seeds), options.workers)
+        return print_table(["Seed", "C2ST", "Seconds"], ([case[1], *figures] for case, figures in found.items()))
     shared = (options.data, options.picture, options.peer_seconds, ("--accelerator", options.device, *extra))
     results = in_parallel(
         run, [(*shared, task, seed) for seed, task in product(options.seeds, options.tasks)], options.workers

@@ -23,8 +23,8 @@ def showing_progress(wanted: bool) -> Iterator[None]:
 
 
 def bar(name: str, items: Iterable[Any] | None = None, **settings: Any) -> Any:
-    """A log file gets a line every ten seconds, where a terminal is redrawn five times a second."""
-    form: dict[str, Any] = {"mininterval": 0.2} if sys.stderr.isatty() else {"mininterval": 10, "position": 0}
+    """A log file gets a line every two seconds, where a terminal is redrawn five times a second."""
+    form: dict[str, Any] = {"mininterval": 0.2} if sys.stderr.isatty() else {"mininterval": 2, "position": 0}
     return tqdm(items, name, disable=not _is_shown.get(), **form, **settings)
 
 

@@ -36,7 +36,8 @@ class Teaching:
     A network that is no velocity field learns to imitate one that was taught so.
 
     Attributes:
-        steps: The most updates. There are at most three for each of the run's own, and one for each training row.
+        steps: The most updates. There are at most three for each of the run's own.
+        steps_per_row: The most updates for each training row, past the first 300.
         block: The number of rows that each exact plan pairs.
         rounds: How often rows are paired. Later rounds bring the pairs nearer to the optimal map's.
         keep: The fraction of a source row that is kept when it is drawn. The rest is noise like its neighbours', so
@@ -45,6 +46,7 @@ class Teaching:
     """
 
     steps: int = 2400
+    steps_per_row: float = 1.0
     block: int = 512
     rounds: int = 1
     keep: float = 0.75
@@ -99,7 +101,7 @@ class Pool(NamedTuple):
 
 def teach(network: nn.Module, coordinates: Coordinates, rows: Batch, teaching: Teaching, run_steps: float) -> None:
     """Train the float32 ``network`` on standard ``rows``, with all ranks together. It follows torch's global seed."""
-    steps = int(min(teaching.steps, 3 * run_steps, max(_LEAST_STEPS, rows.effective_rows())))
+    steps = int(min(teaching.steps, 3 * run_steps, max(_LEAST_STEPS, teaching.steps_per_row * rows.effective_rows())))
     device = coordinates.unit.device
     count = int(min(_PAIRS_PER_STEP * steps, _MOST_PAIRS, _PAIRS_PER_ROW * rows.effective_rows() / teaching.rounds)) + 1
     source, target = drawn_rows(rows, count, teaching.keep, device)[:2]
