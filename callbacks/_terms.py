@@ -187,7 +187,7 @@ def _direction_sides(first: Sorted, second: Sorted) -> tuple[int, int] | None:
         (i, j)
         for i, a in enumerate(_operands(first))
         for j, b in enumerate(_operands(second))
-        if a is b or (a.shape == b.shape and (_storage(a) == _storage(b) or torch.equal(a, b)))
+        if a is b or (a.shape == b.shape and (a.data_ptr() == b.data_ptr() or torch.equal(a, b)))
     ]
     # Both operands are shared where the clouds were joined and projected at once.
     return min(shared, key=lambda sides: _operands(first)[sides[0]].requires_grad, default=None)
