@@ -121,6 +121,12 @@ def _missing_codes(values: np.ndarray, short_too: bool) -> Iterator[float]:
             yield end
 
 
+def _repeats_often(column: pd.Series) -> bool:
+    values = numbers_of(column.iloc[:_JUDGED_ROWS])
+    values = values[np.isfinite(values)]
+    return len(values) > 0 and len(np.unique(values)) <= min(len(values) / 2, np.ptp(values) / 20)
+
+
 def _kind(name: str, parts: Sequence[pd.Series], values: np.ndarray, purpose: Purpose) -> str | None:
     """Of a column of whole numbers, or None if it is a measurement."""
     distinct = np.unique(values[~np.isin(values, LONG_CODES)])
@@ -128,11 +134,8 @@ def _kind(name: str, parts: Sequence[pd.Series], values: np.ndarray, purpose: Pu
         return None
     is_few = len(distinct) <= min(_MOST_CODES, len(values) / _ROWS_PER_CODE)
     cells = (cell.strip() for column in parts for cell in texts_of(column.iloc[:_JUDGED_ROWS]))
-    sample = values[:_JUDGED_ROWS]
-    # A measurement of five or more digits would hardly ever be the same twice.
-    repeats = (
-        distinct[0] >= 10**4 and (distinct % 10).any() and len(set(sample)) <= min(len(sample) / 2, np.ptp(sample) / 20)
-    )
+    # A measurement of five or more digits would hardly ever be the same twice in one table.
+    repeats = distinct[0] >= 10**4 and (distinct % 10).any() and any(map(_repeats_often, parts))
     is_named = _IDENTIFIER_NAME.fullmatch(name) and (is_few or distinct[-1] >= 100 or np.ptp(distinct) < len(distinct))
     if any(
         low <= distinct[0] and distinct[-1] <= high

@@ -291,13 +291,12 @@ def test_pandas_types_keep_their_meaning():
     assert translator.schema_.columns == ["height", "pair[0]", "pair[1]", "small", "large"]
     moved = translator.transform(real)
     assert moved.grade.equals(real.grade) and moved.isna().equals(real.isna())
-    for rows in (moved, synthesizer.sample(200)):
+    # A class with no rows may name someone who was filtered out, so a generator does not list it.
+    without_unused = real.assign(grade=real.grade.cat.remove_unused_categories())
+    for rows, like in ((moved, real), (synthesizer.sample(200), without_unused)):
         pairs = np.array(rows.pair.tolist())
-        assert (
-            rows.dtypes.equals(real.dtypes)
-            and rows.grade.notna().all()
-            and rows.agreed.dropna().map(type).eq(bool).all()
-        )
+        assert rows.dtypes.equals(like.dtypes) and rows.grade.notna().all()
+        assert rows.agreed.dropna().map(type).eq(bool).all()
         assert pairs.dtype == np.int64 and pairs[:, 0].min() > 95 > pairs[:, 1].max()
     translator.save("mover"), synthesizer.save("maker"), real.to_parquet("real.parquet")
     apply("mover", "real.parquet", "moved.parquet"), apply("maker", None, "made.parquet", count=9)
