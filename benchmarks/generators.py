@@ -53,7 +53,7 @@ def run(folder: Path, out: Path | None, name: str, way: str, seed: int) -> tuple
     images, labels = (part[HELD_OUT:] for part in pictures(folder, name))
     torch.manual_seed(seed)
     wanted = torch.arange(HELD_OUT) % 10
-    network = Decoder(*images.shape[1:3], WAYS[way].get("num_classes", 0))
+    network = Decoder(images.shape[1], images.shape[2], WAYS[way].get("num_classes", 0))
     module = SWGenerator(network=network, noise_dim=NOISE, **WAYS[way])
     if way == "Real pictures":
         made, wanted = images[:HELD_OUT], labels[:HELD_OUT]

@@ -30,15 +30,16 @@ class SWGenerator(NetworkModule):
     Args:
         dim: d.
         hidden: The default network's hidden widths. None takes the preset's.
-        preset: "chain" starts from a mixture of Gaussians, and goes on as the translator's does. "standard" adds a
-            network to the target's Gaussian, with learned slices and Adam. None is the paper's network, which starts
-            near the first batch's mean. It may also be a ``Method`` of your own.
         noise_dim: The noise's dimension. None is 8 for the paper's network, d + 1 up to 1,025 for "chain", and d, held
             between 8 and 512, for "standard".
         network: Your own map from noise to samples of any shape. With no preset it is used as it is, and is trained
             with the ``axes`` slicer, 256 slices and Adam. A number for ``lr``, or a ``momentum``, selects SGD.
         num_classes: Generate by class. Batches are then ``(rows, labels)``, with labels from 0, and samples meet only
             rows of their own class. Your network is called as ``network(noise, labels)``.
+
+    ``preset="chain"`` starts from a mixture of Gaussians, and goes on as the translator's does. "standard" adds a
+    network to the target's Gaussian, with learned slices and Adam. None is the paper's network, which starts near the
+    first batch's mean. It may also be a ``Method`` of your own.
 
     The other arguments are as for ``ResidualTranslator``.
     """
@@ -132,9 +133,10 @@ class SWGenerator(NetworkModule):
             given = Batch(nothing, named(batch, "target"), None, batch.get("target_weights"), None, batch.get("labels"))
         elif isinstance(batch, Batch):
             given = batch._replace(source=nothing, source_weights=None)
+        elif isinstance(batch, list | tuple):
+            given = Batch(nothing, batch[0], target_context=batch[1] if len(batch) > 1 else None)
         else:
-            rows, labels = [*batch, None][:2] if isinstance(batch, list | tuple) else (batch, None)
-            given = Batch(nothing, rows, target_context=labels)
+            given = Batch(nothing, batch)
         if self.num_classes is None:
             return given._replace(target_context=None)
         if given.target_context is None:

@@ -44,8 +44,8 @@ def _without_filled_rate(make: OptimizerCallable) -> OptimizerCallable:
     if not (isinstance(make, partial) and make.func.__module__.startswith("jsonargparse")):
         return make
     kind = next((one for one in make.args if isinstance(one, type) and issubclass(one, Optimizer)), None)
-    rate = kind and inspect.signature(kind).parameters.get("lr")
-    if kind is None or not rate or make.keywords.get("lr") != rate.default:
+    rate = None if kind is None else inspect.signature(kind).parameters.get("lr")
+    if kind is None or rate is None or make.keywords.get("lr") != rate.default:
         return make
     return partial(kind, **{name: value for name, value in make.keywords.items() if name != "lr"})
 

@@ -23,15 +23,16 @@ class ResidualTranslator(NetworkModule):
     Args:
         dim: d.
         hidden: The default network's hidden widths. None takes the preset's.
-        preset: "chain" keeps those of several stages that help on validation rows, with a network in the leading
-            components among them. "standard" adds a network on all columns to the Gaussian map. "optimal" adds the
-            gradient of a potential, which moves rows least. None is the paper's ``T(z) = z + f(z)``, with batch norm
-            and two layers of 1,024. It may also be a ``Method`` of your own.
         network: Your own f. With no preset it is used as it is.
-        patience: Stop after this many validations, 100 steps apart, without a gain.
         shares: "free" lets groups of rows have different shares in the two clouds. "equal" matches the whole clouds.
         keep: Covariates, in which matched rows must be alike: each one's classes, or None for a number. Batches then
             need contexts.
+
+    ``preset="chain"`` keeps those of several stages that help on validation rows, with a network in the leading
+    components among them. "standard" adds a network on all columns to the Gaussian map. "optimal" adds the gradient of
+    a potential, which moves rows least. None is the paper's ``T(z) = z + f(z)``, with batch norm and two layers of
+    1,024. It may also be a ``Method`` of your own. ``patience`` stops training after that many validations, 100 steps
+    apart, without a gain.
 
     The other arguments are as for ``SWModule``. Where they are None, they take the values of the preset's ``Method``.
 

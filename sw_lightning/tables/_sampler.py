@@ -104,7 +104,7 @@ def _without_handfuls(
     renumbered = np.full(len(names) + 1, sizes[kept].argmax())
     renumbered[kept] = np.arange(len(kept))
     renumbered[ABSENT] = ABSENT
-    return [names[index] for index in kept], renumbered[classes]
+    return [names[index] for index in kept.tolist()], renumbered[classes]
 
 
 def _is_truth(column: pd.Series) -> bool:
