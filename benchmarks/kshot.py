@@ -25,7 +25,7 @@ def run(mnist: Path, fashion: Path, method: str, device: str, k: int, draw: int)
     rows, truth = torch.cat([others.points[fresh], target.test.points]), np.r_[others.labels[fresh], target.test.labels]
     sets = [target.train]
     for steps in LENGTHS:
-        flow = DatasetFlow(*source, *target.train, distance=method, seed=draw)
+        flow = DatasetFlow(*source, *target.train, distance=method, pair_by_name=False, seed=draw)
         fit(flow, None, steps, device=device)
         points = torch.cat([target.train.points, flow.particles.detach().cpu().clamp(0, 1)])
         sets.append(Labelled(points, np.r_[target.train.labels, np.array(flow.matched_labels())]))
