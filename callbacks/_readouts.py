@@ -127,9 +127,7 @@ def closing_lines(found: dict[str, float]) -> str:
     if share is not None and angle is not None:
         lines.append(f"The SW term gave {share:.0%} of the gradient, at {angle:.0f} degrees to the other terms.")
     if over is not None:
-        lines.append(
-            f"The SW term ended at {over:.3g} times its floor, which is what two samples of one law would give."
-        )
+        lines.append(f"The SW term ended at {over:.3g} times its floor, its value for two samples of one distribution.")
     if noise is not None and noise > _NOISY:
         lines.append(
             f"Its slices add {noise:.2g} times as much noise to the gradient as its rows do, so use more slices."

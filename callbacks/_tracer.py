@@ -113,7 +113,7 @@ class Sorted(NamedTuple):
     """Projections, the dimension that they were sorted along, and the product that they came from.
 
     Attributes:
-        product: None for sorted constants that a projection was compared with, such as a law's quantiles.
+        product: None for sorted constants that a projection was compared with, such as a distribution's quantiles.
         part: If two clouds were sorted in one call, the dimension that stacks them, and this one's place in it.
     """
 

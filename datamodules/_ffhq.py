@@ -177,7 +177,7 @@ class FFHQLatentsDataModule(CloudsDataModule):
 
 
 def _as_text(labels: np.ndarray) -> list[str]:
-    """An unknown label is a gap."""
+    """An unknown label is a missing value."""
     if labels.dtype.kind != "U":
         return ["" if age < 0 else str(age) for age in labels.tolist()]
     return np.select([_SUBSETS[name][1](labels) for name in ("male", "female")], ["male", "female"], "").tolist()

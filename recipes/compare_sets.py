@@ -130,7 +130,7 @@ def _report(found: Comparison, are_pictures: bool) -> str:
         f"{one.name} (its classes' shares)"
         if math.isnan(one.shift)
         else f"{one.name} (mean {one.shift:+.2f} sd, spread {one.spread:.2f} times"
-        + (", gaps {:.0%} and {:.0%})".format(*found.gaps[one.name]) if one.name in found.gaps else ")")
+        + (", missing {:.0%} and {:.0%})".format(*found.gaps[one.name]) if one.name in found.gaps else ")")
         for one in found.columns
         if one.p_value < _LEVEL
     ]

@@ -91,7 +91,7 @@ class Draws:
         return int(torch.randint(2**62, (), generator=self.generator, device=self._origin))
 
     def numpy(self) -> np.random.Generator:
-        """A NumPy generator, for the laws that torch cannot draw from a given generator."""
+        """A NumPy generator, for the distributions that torch cannot draw from a given generator."""
         return np.random.default_rng(self.seed())
 
     def tensor(self, values: np.ndarray) -> Tensor:

@@ -31,7 +31,7 @@ _AXIS_ROWS = 2000
 _FLOOR_DIVISIONS = 5
 _COLUMN_RATIO = 4.0
 _ENDS = 8
-_PATTERN = "the pattern of gaps"
+_PATTERN = "the pattern of missing values"
 
 
 class ColumnDifference(NamedTuple):
@@ -59,15 +59,15 @@ class Comparison:
     Attributes:
         sw2: SW_2 (rooted) between the sets.
         floor: The mean SW_2 between random divisions of the pooled rows, at the same two sizes.
-        p_value: The chance of so large a difference, were both drawn from one law. It is at least 1 / (permutations +
-            1).
+        p_value: The chance of so large a difference, were both drawn from one distribution. It is at least 1 /
+            (permutations + 1).
         columns: Every column, the most different first.
         direction: The linear slice that tells the sets apart best, a unit vector (d,) in the scaled columns.
         x_ends: The rows of ``x`` that lie furthest towards its own end of that slice.
         y_ends: The same for ``y``.
         rescaled: Whether columns were rescaled, so that ``sw2`` and ``floor`` are not in the data's own units.
         not_compared: The tables' columns that had no part in it: ids, free text, and words that only one table has.
-        gaps: For each feature that has gaps, their share in the two sets.
+        gaps: For each feature that has missing values, their proportion in the two sets.
     """
 
     sw2: float
@@ -85,12 +85,12 @@ class Comparison:
 
     @property
     def excess(self) -> float:
-        """``sw2 - floor``, which unlike ``sw2`` is near 0 for equal laws at any sizes. It may be negative."""
+        """``sw2 - floor``, which unlike ``sw2`` is near 0 for equal distributions at any sizes. It may be negative."""
         return self.sw2 - self.floor
 
     @cached_property
     def classifier(self) -> Accuracy | None:
-        """``c2st`` of the sets, categories and gaps included, with its interval. It is computed on first use."""
+        """``c2st`` of the sets, categories and missing values included, with its interval. It is found on first use."""
         return c2st(*self._clouds, features=self._features)
 
     @property
@@ -110,14 +110,14 @@ def compare(
     names: Sequence[str] | None = None,
     choice: ColumnChoice | None = None,
 ) -> Comparison:
-    """Test whether two sets of rows come from one law, and measure how far apart they are.
+    """Test whether two sets of rows come from one distribution, and measure how far apart they are.
 
     The test looks along random slices, principal axes, the distance from the centre, and every column. Each family
     gives its largest and its mean statistic, and the least of their p-values is calibrated on the same permutations.
     So the test is exact, for independent rows.
 
-    A table's categories and gaps count in the test, and not in the distances, for which gaps are filled from
-    the pooled rows. A column that one set saved with fewer digits is rounded alike in the other.
+    A table's categories and missing values count in the test, and not in the distances, for which missing values are
+    filled from the pooled rows. A column that one set saved with fewer digits is rounded alike in the other.
 
     Args:
         x: Shape (n, d), images, a DataFrame or a file. A larger set is sampled, with a warning, to about 17 million
@@ -129,7 +129,7 @@ def compare(
             that ratio, so that all count. Images are never rescaled.
         seed: Chooses the slices and the divisions.
         names: The columns' names, if the sets do not bring them.
-        choice: Which columns of tables to read, their kinds, and the codes for a gap.
+        choice: Which columns of tables to read, their kinds, and the codes for a missing value.
 
     Raises:
         ValueError: If a set is empty, an array is not finite, or their columns do not match.

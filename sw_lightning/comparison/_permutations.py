@@ -88,7 +88,7 @@ def _kernel() -> Callable[[np.ndarray, np.ndarray, np.ndarray, np.float32], np.n
 
 
 def p_values(statistics: np.ndarray) -> np.ndarray:
-    """For each division, the share of all divisions whose statistic is at least as large.
+    """For each division, the fraction of all divisions whose statistic is at least as large.
 
     The last axis is divisions.
     """

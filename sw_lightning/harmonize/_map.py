@@ -34,7 +34,8 @@ _REFERENCE_SHARE = 0.9
 
 
 class HarmonizingMap(nn.Module):
-    """What a ``Harmonizer`` fits. Each batch has a ``CovariateStage`` with free shares and, if they help, sliced steps.
+    """What a ``Harmonizer`` fits. Each batch has a ``CovariateStage`` with free proportions and, if they help, sliced
+    steps.
 
     Batches join a growing centre one by one, the nearest first, and are then fitted again to all the others. With no
     reference, one last linear map gives the whole the mean and the spread that the batches had on average.
@@ -68,7 +69,9 @@ class HarmonizingMap(nn.Module):
         return Chain([partial(CovariateStage, self.schema.levels, free=True)])
 
     def without_missing(self, rows: Tensor, batches: Tensor, training: Tensor) -> Tensor:
-        """``rows`` (n, d) with their gaps drawn, as ``fit`` needs them. Only ``training`` (n,) is learnt from."""
+        """``rows`` (n, d) with their missing values drawn, as ``fit`` needs them. Only ``training`` (n,) is learnt
+        from.
+        """
         pooled = fit_imputer(rows[training])
         rows = rows.clone()
         imputers = list[Imputer]()
@@ -199,7 +202,7 @@ class HarmonizingMap(nn.Module):
 
     @torch.no_grad()
     def moved(self, rows: Tensor, batches: Tensor, context: Tensor | None = None) -> Tensor:
-        """The same, but quicker, and using the kept columns (n, k) where they are not NaN. A gap stays NaN."""
+        """The same, but quicker, using the kept columns (n, k) where they are not NaN. A missing value stays NaN."""
         device = self.centre.device
         moved = rows.to(device, torch.promote_types(rows.dtype, torch.float32), copy=True)
         with full_precision(device):

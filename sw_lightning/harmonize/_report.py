@@ -23,7 +23,7 @@ _MOST_ROWS = 6000
 
 
 def _features(schema: Schema, context: Tensor) -> list[Tensor]:
-    """Each kept column as numbers, with a gap at its mean."""
+    """Each kept column as numbers, with a missing value at its mean."""
     columns = []
     for values, levels in zip(context.T, schema.levels, strict=True):
         part = one_hot(values.nan_to_num().long(), levels).float() if levels else values[:, None]

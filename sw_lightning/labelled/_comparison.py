@@ -44,7 +44,8 @@ class LabelledComparison(NamedTuple):
     Attributes:
         distance: ``dataset_distance`` (rooted).
         floor: Its mean between random divisions of the pooled rows, at the same two sizes.
-        p_value: The chance of so large a distance, were both drawn from one law. It is at least 1 / (permutations + 1).
+        p_value: The chance of so large a distance, were both drawn from one distribution. It is at least 1 /
+            (permutations + 1).
         classes: The classes that have a counterpart, the most different first.
         nearest: For each label of the first set, the label of the second set's nearest class in SW_2.
         nearest_back: The same from the second set to the first.
@@ -59,7 +60,7 @@ class LabelledComparison(NamedTuple):
 
     @property
     def excess(self) -> float:
-        """``distance - floor``, which is near 0 for equal laws at any sizes. It may be negative."""
+        """``distance - floor``, which is near 0 for equal distributions at any sizes. It may be negative."""
         return self.distance - self.floor
 
 

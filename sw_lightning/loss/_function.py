@@ -165,7 +165,7 @@ def sampling_floor(law: Law, rows: int, dim: int, *, p: float = 2, spherical: bo
     """The mean SW_p^p (no root) between ``law`` and ``rows`` independent rows of it, in ``dim`` dimensions.
 
     A loss that has come down to this has nothing left to give. It is exact where the loss has a closed form. Otherwise
-    it is the mean of 64 simulations, and holds the noise of the loss's own sample of the law too.
+    it is the mean of 64 simulations, and holds the noise of the loss's own sample of the distribution too.
 
     Args:
         law: The target.
@@ -177,7 +177,7 @@ def sampling_floor(law: Law, rows: int, dim: int, *, p: float = 2, spherical: bo
     check_count("rows", rows)
     check_count("dim", dim)
     if not is_law(law):
-        raise ValueError(f"law must be a torch.distributions law or UniformSphere(), got {type(law).__name__}")
+        raise ValueError(f"law must be a torch.distributions object or UniformSphere(), got {type(law).__name__}")
     check_law(law, dim)
     if p == 2 and spherical and isinstance(law, UniformSphere):
         return 1 / (12 * rows)
@@ -191,7 +191,9 @@ def sampling_floor(law: Law, rows: int, dim: int, *, p: float = 2, spherical: bo
 
 
 def _floor_of(profile: Profile, rows: int) -> float:
-    """The i-th smallest of n values lies at a level of law Beta(i, n + 1 - i). Its mean is found by quadrature."""
+    """The i-th smallest of n values lies at a level of distribution Beta(i, n + 1 - i). Its mean is found by
+    quadrature.
+    """
     from scipy.special import betaincinv, ndtr
 
     nodes, weights = np.polynomial.hermite_e.hermegauss(_NODES)

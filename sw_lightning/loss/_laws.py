@@ -15,11 +15,14 @@ from sw_lightning._common.numerics import full_precision, host_double, unit, wid
 
 @dataclass(frozen=True)
 class UniformSphere:
-    """The uniform law on the unit sphere, as a target. It takes the dimension of the rows that it is compared with."""
+    """The uniform distribution on the unit sphere, as a target. It takes the dimension of the rows that it is compared
+    with.
+    """
 
 
 Law = Distribution | UniformSphere
-"""A ``torch.distributions`` law of one row, or of one value that all columns follow independently, or the sphere's."""
+"""A ``torch.distributions`` object of one row, or of one value that all columns follow independently, or the sphere's.
+"""
 
 
 def is_law(target: object) -> TypeGuard[Law]:
@@ -33,8 +36,8 @@ def check_law(law: Law, dim: int) -> None:
     shape = (*law.batch_shape, *law.event_shape)
     if shape != (dim,) and (law.event_shape or shape not in ((), (1,))):
         raise ValueError(
-            f"the law {type(law).__name__} draws values of shape {shape}, and x has {dim} features; "
-            f"give a law of shape ({dim},), or a scalar one for all of them"
+            f"the distribution {type(law).__name__} draws values of shape {shape}, and x has {dim} features; "
+            f"give a distribution of shape ({dim},), or a scalar one for all of them"
         )
 
 
@@ -51,7 +54,9 @@ def sample_law(law: Law, count: int, like: Tensor, seed: int) -> Tensor:
 
 
 class Profile(NamedTuple):
-    """The law, of mean 0, that every slice has after a shift and a stretch: the standard normal one, or a sphere's."""
+    """The distribution, of mean 0, that every slice has after a shift and a stretch: the standard normal one, or a
+    sphere's.
+    """
 
     sphere_dim: int | None = None
 
@@ -91,14 +96,16 @@ def cell_means(profile: Profile, count: int, dtype: torch.dtype, device: torch.d
 
 
 def profile_of(law: Law, dim: int) -> Profile | None:
-    """None if the law's slices have no closed form."""
+    """None if the distribution's slices have no closed form."""
     if isinstance(law, UniformSphere):
         return Profile(dim) if dim > 1 else None
     return Profile() if type(_unwrapped(law)) in (Normal, MultivariateNormal) else None
 
 
 def shift_and_stretch(law: Law, directions: Tensor) -> tuple[Tensor, Tensor]:
-    """What turns the profile into the law's slice along each of ``directions`` (..., d). Both have shape (..., 1)."""
+    """What turns the profile into the distribution's slice along each of ``directions`` (..., d). Both have shape (...,
+    1).
+    """
 
     def here(parameter: Tensor) -> Tensor:
         if parameter.ndim == 0 and parameter.is_cpu:  # a device takes a number without a copy

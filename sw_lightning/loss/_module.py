@@ -179,7 +179,8 @@ class SlicedWassersteinLoss(nn.Module):
         x_labels: Tensor | None = None,
         y_labels: Tensor | None = None,
     ) -> Tensor:
-        """Compare ``x`` (..., n, d) with ``y`` (..., m, d) or a law. A pair's weights are normalised over all ranks.
+        """Compare ``x`` (..., n, d) with ``y`` (..., m, d) or a distribution. A pair's weights are normalised over all
+        ranks.
 
         With whole-number labels, of shapes (n,) and (m,), rows meet only rows of their own class. SW_p^p is then the
         mean of the classes' values, each weighted by the mean of its two proportions. A class that either cloud lacks

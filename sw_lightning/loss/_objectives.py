@@ -66,7 +66,7 @@ class Objective:
         return not (self.spherical or self.per_pair) and self.rho is None and self.law is None
 
     def against(self, law: Law, dim: int, p: float, slicer: Slicer) -> "Objective | None":
-        """This objective with ``law`` in closed form, or None if the law must be sampled."""
+        """This objective with ``law`` in closed form, or None if the distribution must be sampled."""
         is_known = isinstance(law, UniformSphere) if self.spherical else profile_of(law, dim) is not None
         if is_known and p == 2 and self.rho is None and _is_blind(slicer):
             return replace(self, law=law)
@@ -163,13 +163,15 @@ def settled_target(
     generator: torch.Generator | None,
     is_sharded: bool = False,
 ) -> tuple[Array, Objective]:
-    """The second cloud and the objective. A law gives a placeholder if it has a closed form, and else a sample."""
+    """The second cloud and the objective. A distribution gives a placeholder if it has a closed form, and else a
+    sample.
+    """
     if not is_law(y):
         return y, objective  # type: ignore[return-value]
     check_clouds(x := as_tensor(x), x, allow_empty=is_sharded, batches=True)
     check_law(y, x.shape[-1])
     if y_weights is not None:
-        raise ValueError("y is a law, which has no points to weight; leave y_weights out")
+        raise ValueError("y is a distribution, which has no points to weight; leave y_weights out")
     if (closed := objective.against(y, x.shape[-1], p, slicer)) is not None:
         return x.new_zeros(1, x.shape[-1]), closed
     seed = Draws(generator, torch.float32, torch.device("cpu")).seed()
@@ -181,6 +183,6 @@ def settled_target(
 
 
 def stand_in(law: Law, x: Tensor) -> Tensor:
-    """Rows of the law, in the shape of ``x``, for the callbacks that read a loss's clouds."""
+    """Rows of the distribution, in the shape of ``x``, for the callbacks that read a loss's clouds."""
     with torch.no_grad():
         return sample_law(law, x.shape[:-1].numel(), x, seed=group.rank()).view_as(x)

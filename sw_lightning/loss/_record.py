@@ -19,7 +19,8 @@ class LossRecord(NamedTuple):
 
     Attributes:
         x: This rank's rows of the first cloud, shape (n, d), or (pairs, n, d) for a batch.
-        y: The same for the second cloud. For a law in closed form, watchers get a sample, and others one row of zeros.
+        y: The same for the second cloud. For a distribution in closed form, watchers get a sample, and others one row
+            of zeros.
         directions: Shape (L, d). If a batch was sliced pair by pair, they are the last pair's. Each great
             circle gives two.
         slice_weights: Shape (L,), or None for equal ones.

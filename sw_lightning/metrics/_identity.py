@@ -32,10 +32,10 @@ def _votes(rows: Tensor, known: Tensor, classes: Tensor) -> Tensor:
 
 
 def kept_share(moved: Array, classes: Array, target: Array, target_classes: Array) -> float | None:
-    """*Kept*: the share of ``moved`` rows (n, d) whose 15 nearest ``target`` rows (m, d) vote for their own class.
+    """*Kept*: the proportion of ``moved`` rows (n, d) whose 15 nearest ``target`` rows (m, d) vote for their own class.
 
-    Classes are whole numbers, of shapes (n,) and (m,), with NaN for a gap. Rows of a class that the target lacks are
-    left out, and the result is None if that leaves none.
+    Classes are whole numbers, of shapes (n,) and (m,), with NaN for a missing value. Rows of a class that the target
+    lacks are left out, and the result is None if that leaves none.
     """
     (x, own) = _labelled(moved, classes)
     (y, theirs) = _labelled(target, target_classes)

@@ -14,7 +14,7 @@ from sw_lightning.modules._networks import Potential
 from sw_lightning.stages import Batch
 
 Penalty = Callable[[Coordinates, nn.Module, Batch, Tensor, float], Tensor]
-"""Gets the coordinates, the network, the batch as standard rows, its moved source, and the share of the run that is
+"""Gets the coordinates, the network, the batch as standard rows, its moved source, and the fraction of the run that is
 done.
 """
 

@@ -21,7 +21,7 @@ _ROUNDING_MARGIN = 1e5
 
 
 class Schedule:
-    """Gives the share of the proposed rate that is used. Override ``share``.
+    """Gives the fraction of the proposed rate that is used. Override ``share``.
 
     Attributes:
         state: A dataclass of plain values that checkpoints should hold, or None.

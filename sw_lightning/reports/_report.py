@@ -75,8 +75,9 @@ class Report:
         kept_step: The step whose weights validation chose.
         notes: What else the user should know, such as values that lie far from the others.
         points: Some rows of each cloud, by name, with two columns for each plane that ``plot`` shows.
-        checks: For a generator, the share of its rows that are "copied", and the "copied_floor" of real rows. A table
-            with other columns or gaps adds "c2st_all_columns", and its baseline "c2st_independent_columns".
+        checks: For a generator, the proportion of its rows that are "copied", and the "copied_floor" of real rows. A
+            table with other columns or missing values adds "c2st_all_columns", and its baseline
+            "c2st_independent_columns".
     """
 
     qualities: Mapping[str, Quality]

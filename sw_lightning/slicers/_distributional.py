@@ -1,4 +1,4 @@
-"""Distributional slicing (Nguyen, Ho, Pham and Bui, 2021): optimise a law of directions."""
+"""Distributional slicing (Nguyen, Ho, Pham and Bui, 2021): optimise a distribution of directions."""
 
 import math
 
@@ -15,10 +15,10 @@ _LAWS = {"power": sample_power_spherical, "vmf": sample_von_mises_fisher}
 
 
 class DSWSlicer(AscentSlicer):
-    """``dsw``: directions from a law that is optimised at every call.
+    """``dsw``: directions from a distribution that is optimised at every call.
 
     Args:
-        form: "parametric" ascends the location of a concentrated law, from a random start. "original" trains a
+        form: "parametric" ascends the location of a concentrated distribution, from a random start. "original" trains a
             d-by-d layer ``unit(W z + b)`` with Adam. Layer and Adam state persist, and only training mode changes them.
         steps: Parametric: T, so T - 1 ascent steps. Original: the number of Adam steps.
         step_size: Parametric: as for ``MaxSWSlicer``. Original: Adam's rate, with None for the published 5e-4.

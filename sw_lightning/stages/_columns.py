@@ -237,7 +237,8 @@ class LimitsStage(Stage):
 
 
 class NormalScoresStage(Stage):
-    """Another stage, between the columns' *normal scores*: their ranks, as quantiles of the standard normal law.
+    """Another stage, between the columns' *normal scores*: their ranks, as quantiles of the standard normal
+    distribution.
 
     Args:
         make: Builds that stage. With the Gaussian map, the whole is the map between Gaussian copulas.

@@ -94,7 +94,7 @@ class CovariateStage(Stage):
 
     Args:
         levels: For each kept column, its number of classes, or 0 for a number. With no column it is just G.
-        free: Also let groups that have no label differ in their shares, as ``SharesStage`` does.
+        free: Also let groups that have no label differ in their proportions, as ``SharesStage`` does.
 
     Attributes:
         overlap: The share of the rows that have a counterpart, in the kept column where that is least.
@@ -265,7 +265,7 @@ class CovariateStage(Stage):
 
 
 def _hats(values: Tensor, knots: Tensor) -> Tensor:
-    """Each number's shares of its two nearest knots. Clouds with equal shares then have equal means too."""
+    """Each number's proportions of its two nearest knots. Clouds with equal proportions then have equal means too."""
     passed = ((values - knots[:-1]) / knots.diff().clamp_min(1e-30)).clamp(0, 1)
     return -pad(pad(passed, (1, 0), value=1), (0, 1)).diff()
 

@@ -31,7 +31,7 @@ class _Mixture(NamedTuple):
     roots: Tensor
 
     def log_densities(self, rows: Tensor) -> Tensor:
-        """Of each part with its share, shape (n, parts), up to a constant."""
+        """Of each part with its proportion, shape (n, parts), up to a constant."""
         inverses = torch.linalg.solve_triangular(self.roots, torch.eye(rows.shape[1]), upper=False)
         distances = [
             ((rows - mean) @ inverse.T).square().sum(1) for mean, inverse in zip(self.means, inverses, strict=True)

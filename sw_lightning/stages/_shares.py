@@ -45,8 +45,8 @@ class SharesStage(Stage):
     """Moves no row, but weights both clouds so that later stages need not turn one group into another.
 
     It aligns the clouds by a shift, from several starts. Among the shifts that leave the fewest rows with no
-    counterpart, it takes the shortest. It then clusters both clouds together, and gives a group with the shares p and q
-    a common share in proportion to ``p q / (p + q)``. A linear map under those weights refines the alignment.
+    counterpart, it takes the shortest. It then clusters both clouds together, and gives a group with the proportions p
+    and q a common share in proportion to ``p q / (p + q)``. A linear map under those weights refines the alignment.
     """
 
     name = "free shares"

@@ -46,7 +46,7 @@ def required_annotations(table: pd.DataFrame | None, flag: str, names: Sequence[
 
 
 def class_key(cell: str) -> str:
-    """Equal for two spellings of one class, such as "Lab A" and "lab a ", or "1" and "1.0". A gap's is empty."""
+    """Equal for two spellings of one class, such as "Lab A" and "lab a ", or "1" and "1.0". A missing one is empty."""
     key = folded(cell)
     if key in MISSING and key != "none":  # "none" is a real class, as of a treatment
         return ""
@@ -101,7 +101,9 @@ def _kind_of(name: str, classes: list[str]) -> list[str] | None:
 
 
 def encoded(cells: Any, classes: Sequence[str] | None) -> Tensor:
-    """Each cell's place among the ``classes``, or its number if those are None. A gap, or a new class, is NaN."""
+    """Each cell's place among the ``classes``, or its number if those are None. A missing value, or a new class, is
+    NaN.
+    """
     if classes is None:
         values = {cell: number_in(cell) for cell in set(cells)}
     else:

@@ -1,4 +1,6 @@
-"""Stand-ins for gaps, from a Gaussian copula with a few factors. They let a map take a row, and are never output."""
+"""Stand-ins for missing values, from a Gaussian copula with a few factors. They let a map take a row, and are never
+output.
+"""
 
 from collections.abc import Mapping
 
@@ -24,7 +26,9 @@ _ROWS_AT_ONCE = 4096
 
 
 def fit_imputer(rows: Tensor, fallback: Imputer | None = None) -> dict[str, Tensor]:
-    """Of ``rows`` (n, d), where NaN is a gap. A column with hardly any values takes the ``fallback``'s quantiles."""
+    """Of ``rows`` (n, d), where NaN is a missing value. A column with hardly any values takes the ``fallback``'s
+    quantiles.
+    """
     count = int(np.clip(_FITTED_CELLS // rows.shape[1], *_FITTED_ROWS))
     sample = sample_rows(rows, count, generator := derived_generator("profile")).double()
     quantiles = sample.nanquantile(torch.from_numpy(_LEVELS), dim=0, interpolation="nearest").T
@@ -47,7 +51,9 @@ def fit_imputer(rows: Tensor, fallback: Imputer | None = None) -> dict[str, Tens
 
 
 def filled(rows: Tensor, imputer: Imputer, generator: torch.Generator | None = None) -> Tensor:
-    """``rows`` (n, d) with each gap at its median given the rest of its row or, with a ``generator``, at a draw."""
+    """``rows`` (n, d) with each missing value at its median given the rest of its row or, with a ``generator``, at a
+    draw.
+    """
     quantiles, centre, spread, loadings = (
         imputer[name].cpu().double() for name in ("quantiles", "centre", "spread", "loadings")
     )

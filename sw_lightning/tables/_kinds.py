@@ -134,7 +134,7 @@ def time_format(cells: Sequence[str]) -> str | None:
 
 
 def seconds_of(cells: Sequence[str], form: str) -> np.ndarray:
-    """Times as seconds since 1970, with NaN for a gap."""
+    """Times as seconds since 1970, with NaN for a missing value."""
 
     times = pd.to_datetime(pd.Series(cells, dtype=object).str.strip(), format=form, errors="coerce", utc=True)
     return (times - pd.Timestamp(0, tz="UTC")).dt.total_seconds().to_numpy()

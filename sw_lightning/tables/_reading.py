@@ -147,5 +147,5 @@ class FarRows:
 
 
 def ranges_of(points: Tensor) -> Tensor:
-    """The least and the greatest value in each column of ``points`` (n, d), gaps aside, shape (2, d)."""
+    """The least and the greatest value in each column of ``points`` (n, d), missing values aside, shape (2, d)."""
     return torch.from_numpy(np.stack([end.reduce(points.numpy(), axis=0) for end in (np.fmin, np.fmax)]))

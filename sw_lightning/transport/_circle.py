@@ -31,7 +31,9 @@ def circle_costs(a: Tensor, b: Tensor, matching: Matching) -> Tensor:
 
 
 def uniform_circle_costs(a: Tensor, weights: Tensor | None) -> Tensor:
-    """W_2^2 from the rows of ``a`` (..., L, n) to the circle's uniform law, in closed form (Bonet et al., 2023)."""
+    """W_2^2 from the rows of ``a`` (..., L, n) to the circle's uniform distribution, in closed form (Bonet et al.,
+    2023).
+    """
     a, levels = _with_levels(a, weights)
     masses = levels.diff(prepend=torch.zeros_like(levels[..., :1]))
     gaps = a - (levels - masses / 2).to(a.dtype)

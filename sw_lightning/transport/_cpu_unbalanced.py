@@ -67,7 +67,7 @@ def _bracket(
 def _fill_block(
     x: np.ndarray, y: np.ndarray, i: int, j: int, f: float, p: float, rho: float, doubt: float
 ) -> tuple[int, int]:
-    """Write the block's potentials and slopes, and return its last pair. Masses are known to the share ``doubt``."""
+    """Write the block's potentials and slopes, and return its last pair. Masses are known to the fraction ``doubt``."""
     n, m, g = x.shape[1], y.shape[1], _cost(x, y, i, j, p) - f
     sent, taken, moved = x[WEIGHT, i] * math.exp(-f / rho), y[WEIGHT, j] * math.exp(-g / rho), 0.0
     while True:

@@ -197,7 +197,7 @@ class DebiasedDistance(NamedTuple):
     """The result of ``debiased_wasserstein``. All four are squared, in the data's units.
 
     Attributes:
-        value: ``between - within``. It is about 0 for two samples of one law, and may be negative.
+        value: ``between - within``. It is about 0 for two samples of one distribution, and may be negative.
         error: Its standard error.
         between: The mean W_2^2 between a half of one cloud and a half of the other.
         within: The mean W_2^2 between a cloud's own two halves.
