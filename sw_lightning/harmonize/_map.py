@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from sw_lightning._common.gaussians import column_units
 from sw_lightning._common.numerics import clipped, full_precision
 from sw_lightning._common.random import derived_generator, sample_rows, seeded
 from sw_lightning.formats import CHECKPOINT_KEY, FORMAT
+from sw_lightning.harmonize._in_place import is_in_place
 from sw_lightning.harmonize._stand_ins import stand_ins
 from sw_lightning.stages import (
     LEAST_STRETCHED_ROWS,
@@ -34,8 +35,7 @@ _REFERENCE_SHARE = 0.9
 
 
 class HarmonizingMap(nn.Module):
-    """What a ``Harmonizer`` fits. Each batch has a ``CovariateStage`` with free proportions and, if they help, sliced
-    steps.
+    """What a ``Harmonizer`` fits. Each batch has a ``CovariateStage`` and, if they help, sliced steps.
 
     Batches join a growing centre one by one, the nearest first, and are then fitted again to all the others. With no
     reference, one last linear map gives the whole the mean and the spread that the batches had on average.
@@ -46,7 +46,7 @@ class HarmonizingMap(nn.Module):
 
     Attributes:
         chains: A ``Chain`` for each of ``schema.batches``.
-        anchor: The number of the batch that the centre grew from.
+        anchor: The number of the batch that the centre grew from, or -1 after ``forget``.
     """
 
     anchor: Tensor
@@ -124,14 +124,11 @@ class HarmonizingMap(nn.Module):
             pooled = [_about_one_mean(own) for own in ([moved[number] for number in range(len(clouds))], clouds)]
             self.common.fit(Batch(*pooled))
 
-    @property
-    def moves_rows(self) -> bool:
-        return any(len(cast(Chain, chain).stages) for chain in self.chains)
-
     def forget(self, rows: Tensor, context: Tensor) -> None:
         """Leave every known batch as it is. New ones are then matched to these ``rows``."""
         self.chains = nn.ModuleList(self._chain() for _ in self.chains)
         self.common.forget()
+        self.anchor = torch.tensor(-1)
         with seeded(self.seed, "harmonize"):
             self._set_centre({0: rows}, [context], None)
             self._replace_centre()
@@ -174,6 +171,9 @@ class HarmonizingMap(nn.Module):
         whole = Batch(rows, self.centre, None, self.centre_weights, context, self.centre_context).without_far_values()
         chain = self._chain()
         linear = CovariateStage(self.schema.levels, free=True)
+        # A kept number may hide a batch's effect, which then shows only among rows that are alike in it.
+        if all(self.schema.levels) and is_in_place(whole):
+            return chain
         if len(rows) == 1 or not linear.fit(whole, None):
             return chain
         if len(rows) < LEAST_STRETCHED_ROWS:

@@ -62,7 +62,7 @@ def batch_report(
         if not cast(Chain, module.chains[number]).stages
         and number != module.anchor
         and name not in tiny
-        and module.moves_rows
+        and module.anchor >= 0
     ]
     notes = list(notes)
     if tiny:
@@ -71,7 +71,10 @@ def batch_report(
             f"{shortened(tiny)}."
         )
     if unmoved:
-        notes.append(f"These batches share no kept class with the others, and are not matched: {shortened(unmoved)}.")
+        notes.append(
+            "These batches are not matched, since they have no kept class in common with the others, or since the "
+            f"groups that they have in common already coincide: {shortened(unmoved)}."
+        )
     index = torch.cat(
         [sample_rows(part.nonzero()[:, 0], _MOST_ROWS, derived_generator("report")) for part in (~held, held)]
     )

@@ -123,6 +123,21 @@ def test_a_map_that_is_worse_than_doing_nothing_is_not_saved():
     assert harmonizer.fit_transform(table).equals(table) and "worse than doing nothing" in harmonizer.report_.verdict
 
 
+@pytest.mark.parametrize("effect", [0, 9])
+def test_a_group_of_one_batch_is_no_batch_effect_while_the_common_group_coincides(effect):
+    def is_left_alone(seed):
+        rng = np.random.default_rng(seed)
+        own = np.repeat([[0, 0, 0], [22, 0, 0], [0, 0, 0], [0, 22, 0]], 120, axis=0)
+        truth = measured(rng, 480) + own
+        table = (truth + effect * (np.arange(480) >= 240)[:, None]).assign(site=np.repeat(["a", "b"], 240))
+        harmonizer = Harmonizer(batch="site", reference="a", progress=False)
+        moved = harmonizer.fit_transform(table)
+        assert moved.equals(table) == ("already coincide" in harmonizer.report_.verdict)
+        return moved.equals(table)
+
+    assert np.median([is_left_alone(seed) for seed in range(3)]) == (effect == 0)
+
+
 def test_a_batch_moves_further_the_more_rows_it_has():
     def moved(count):
         odd = measured(np.random.default_rng(1), count, 40).assign(site="c")

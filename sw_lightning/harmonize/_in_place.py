@@ -1,0 +1,71 @@
+"""Recognising a batch that differs from the others only in which groups of rows it has."""
+
+import warnings
+
+import numpy as np
+import torch
+from scipy.stats import chi2
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.mixture import GaussianMixture
+
+from sw_lightning.stages import Batch
+
+_MOST_ROWS = 400
+_COMPONENTS = 10
+_MOST_GROUPS = 6
+_LEAST_ROWS = 12
+_SIZEABLE = 0.15
+_RARE = 0.1
+_LEVEL = 0.01
+
+
+def is_in_place(rows: Batch) -> bool:
+    """Whether one cloud has a group that the other lacks, and the groups that both have already coincide.
+
+    Any map would then push that group into another. A batch effect would have moved the common groups too.
+    """
+    source, target = rows.unweighted().sample(_MOST_ROWS)[:2]
+    if min(len(source), len(target)) < _LEAST_ROWS:
+        return False
+    pooled = torch.cat([source, target]).double().numpy()
+    pooled = pooled[:, np.ptp(pooled, axis=0) > 0]
+    if not pooled.size:
+        return False
+    pooled = (pooled - pooled.mean(0)) / pooled.std(0)
+    left, spreads, _ = np.linalg.svd(pooled, full_matrices=False)
+    scores = (left * spreads)[:, :_COMPONENTS]
+    groups = _groups(scores)
+    is_source = np.arange(len(pooled)) < len(source)
+    counts = np.stack([np.bincount(groups[side], minlength=groups.max() + 1) for side in (is_source, ~is_source)])
+    proportions = counts / counts.sum(1, keepdims=True)
+    is_own = (proportions.max(0) > _SIZEABLE) & (proportions.min(0) < _RARE * proportions.max(0))
+    is_common = ~is_own & (counts.min(0) >= _LEAST_ROWS // 2)
+    if not is_own.any() or proportions[:, is_common].sum(1).min() < _SIZEABLE:
+        return False
+    members = [groups == group for group in np.flatnonzero(is_common)]
+    # The leading components show a difference that many columns share, and the columns one that few do.
+    return all(_are_alike([(view[own], is_source[own]) for own in members]) for view in (scores, pooled))
+
+
+def _groups(rows: np.ndarray) -> np.ndarray:
+    """By the mixture of Gaussians of one shape that has the best Bayesian information criterion."""
+    best = GaussianMixture(1, covariance_type="tied").fit(rows)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ConvergenceWarning)
+        for count in range(2, min(_MOST_GROUPS, len(rows) // _LEAST_ROWS) + 1):
+            mixture = GaussianMixture(count, covariance_type="tied", reg_covar=1e-3, random_state=0).fit(rows)
+            best = min(best, mixture, key=lambda one: one.bic(rows))
+    return best.predict(rows)
+
+
+def _are_alike(groups: list[tuple[np.ndarray, np.ndarray]]) -> bool:
+    """Whether no column's mean or spread differs between the two sides, over the groups' rows and their sides."""
+    squares = np.zeros(2 * groups[0][0].shape[1])
+    for rows, is_source in groups:
+        centred = rows - rows.mean(0)
+        values = np.hstack([centred, np.abs(centred)])
+        variances = values.var(0, ddof=1) * (1 / is_source.sum() + 1 / (~is_source).sum())
+        squares += (values[is_source].mean(0) - values[~is_source].mean(0)) ** 2 / np.maximum(variances, 1e-12)
+    of_worst = len(squares) * chi2.sf(squares.max(), len(groups))
+    of_all_means = chi2.sf(squares[: len(squares) // 2].sum(), len(groups) * len(squares) // 2)
+    return bool(min(of_worst, of_all_means) > _LEVEL)
