@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 _MOST_READ_ROWS = 20_000
 _MOST_FITTED_ROWS = 50_000
 _LEAST_VOUCHING_ROWS = 30
+# Two equally good maps' discrepancies differ by about this factor, and the simpler map then does better on new rows.
+_CLEAR_GAIN = 0.8
 _POOL_ROWS = 32_768
 # The target needs no pass through the network, so a larger batch of it is cheap, and lowers the loss's floor.
 _TARGET_BATCHES = 4
@@ -185,7 +187,7 @@ class StageFitter:
             return self.module.up_to_network()
 
     def _is_better(self, rival: Chain) -> bool:
-        """Than the network. Too few validation rows cannot vouch for a network, but with none at all it stays."""
+        """Or about as good as the network. Too few validation rows cannot vouch for one, but with none it stays."""
         validation = self.module._session.validation
         if validation is None or self.examples.validation is None:
             return False
@@ -196,7 +198,7 @@ class StageFitter:
                 validation.measure(self.left_by(chain, self.examples.validation, "validation"))
                 for chain in (self._up_to_network(), rival)
             )
-        return group.agreed(theirs - ours, self.module.device) < 0
+        return group.agreed(_CLEAR_GAIN * theirs - ours, self.module.device) < 0
 
     def left_by(self, chain: Chain, rows: Batch, purpose: str) -> Batch:
         """What ``chain`` leaves of rows, as float32 on the CPU."""
