@@ -16,6 +16,7 @@ _MOST_GROUPS = 6
 _LEAST_ROWS = 12
 _SIZEABLE = 0.15
 _RARE = 0.1
+_CLEARLY_WORSE = 20
 _LEVEL = 0.01
 
 
@@ -54,6 +55,8 @@ def _groups(rows: np.ndarray) -> np.ndarray:
         warnings.simplefilter("ignore", ConvergenceWarning)
         for count in range(2, min(_MOST_GROUPS, len(rows) // _LEAST_ROWS) + 1):
             mixture = GaussianMixture(count, covariance_type="tied", reg_covar=1e-3, random_state=0).fit(rows)
+            if mixture.bic(rows) > best.bic(rows) + _CLEARLY_WORSE:
+                break
             best = min(best, mixture, key=lambda one: one.bic(rows))
     return best.predict(rows)
 
