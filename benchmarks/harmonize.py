@@ -1,4 +1,4 @@
-"""Whether rows stay who they were, beside harmonypy, ComBat and the Gaussian map. Medians over the seeds.
+"""Whether rows keep their class, beside harmonypy, ComBat and the Gaussian map. Medians over the seeds.
 
 Kept and apart are in per cent, as "kept / apart". Every method sees the same rows, and is judged on the same ones.
 Harmony and ComBat take no new rows, so they are fitted to the judged rows too. Ours and the Gaussian map are not.

@@ -1,4 +1,4 @@
-"""Remove the differences between the batches of a table or an AnnData file, and keep who each row is."""
+"""Remove the differences between the batches of a table or an AnnData file."""
 
 import warnings
 from collections.abc import Sequence

@@ -149,7 +149,7 @@ def _unequal_share_notes(rows: Batch) -> list[str]:
         return []
     return [
         f"The sets hold separate groups in different shares, so matching them turns about {stage.forced:.0%} of the "
-        "rows into another group. If rows should stay who they are, use --shares free or --keep."
+        "rows into another group. If rows should keep their class, use --shares free or --keep."
     ]
 
 

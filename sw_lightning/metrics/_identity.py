@@ -1,4 +1,4 @@
-"""Whether moved rows are still who they were, and whether their batch can still be told."""
+"""Whether moved rows keep their class, and whether their batch can still be told."""
 
 import numpy as np
 import torch

@@ -42,7 +42,7 @@ _TABLES = {
         ("worst column", "worst_column", ".3g"),
         ("displacement", "displacement", ".4g"),
     ],
-    "Who each row is": [
+    "Rows by class": [
         ("kept", "kept", ".1%"),
         ("apart, 50% is best", "apart", ".1%"),
         ("batches explain", "explained", ".1%"),
