@@ -151,3 +151,19 @@ def test_stored_stages_do_not_depend_on_the_preset(monkeypatch):
     monkeypatch.setattr(ResidualTranslator, "presets", {"chain": replace(module.method, before=[], after=[])})
     (other := ResidualTranslator(**module.hparams)).load_state_dict(module.state_dict())
     assert torch.equal(other.predict(rows), module.predict(rows)) and len(other.after.stages) == 1
+
+
+@pytest.mark.parametrize("name", ["taught", "sliced", "optimal", "harmonize", "generate"])
+def test_runs_of_format_4_give_what_they_gave(name):
+    folder = FIXTURES / "format-4"
+    module = load(folder / name)
+    if name == "generate":
+        made = module(torch.eye(module.noise_dim)).detach()
+    elif name == "taught":
+        assert not module.is_network_left_out
+        made = module.predict(torch.eye(6))
+    elif name == "harmonize":
+        made = Harmonizer.load(folder / name).transform(pd.read_csv(folder / "labs.csv")[::20])[["x", "y", "z"]]
+    else:
+        made = Translator.load(folder / name).transform(pd.read_csv(folder / "one.csv"))
+    np.testing.assert_allclose(made, np.load(folder / "expected.npz")[name], rtol=1e-3, atol=1e-3)
