@@ -35,8 +35,27 @@ def is_in_place(rows: Batch) -> bool:
     pooled = (pooled - pooled.mean(0)) / pooled.std(0)
     left, spreads, _ = np.linalg.svd(pooled, full_matrices=False)
     scores = (left * spreads)[:, :_COMPONENTS]
-    groups = _groups(scores)
     is_source = np.arange(len(pooled)) < len(source)
+    # The leading components show a difference that many columns share, and the columns one that few do.
+    return any(_only_groups_differ(groups, is_source, [scores, pooled]) for groups in _plausible_groups(scores))
+
+
+def _plausible_groups(rows: np.ndarray) -> list[np.ndarray]:
+    """By each mixture of Gaussians of one shape whose Bayesian information criterion is near the best."""
+    found: list[tuple[float, np.ndarray]] = []
+    best = np.inf
+    for count in range(1, min(_MOST_GROUPS, len(rows) // _LEAST_ROWS) + 1):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", ConvergenceWarning)
+            mixture = GaussianMixture(count, covariance_type="tied", reg_covar=1e-3, random_state=0).fit(rows)
+        found.append((mixture.bic(rows), mixture.predict(rows)))
+        best = min(best, found[-1][0])
+        if all(criterion > best + _CLEARLY_WORSE for criterion, _ in found[-2:]):
+            break
+    return [groups for criterion, groups in found if criterion <= best + _CLEARLY_WORSE]
+
+
+def _only_groups_differ(groups: np.ndarray, is_source: np.ndarray, views: list[np.ndarray]) -> bool:
     counts = np.stack([np.bincount(groups[side], minlength=groups.max() + 1) for side in (is_source, ~is_source)])
     proportions = counts / counts.sum(1, keepdims=True)
     is_own = (proportions.max(0) > _SIZEABLE) & (proportions.min(0) < _RARE * proportions.max(0))
@@ -44,21 +63,7 @@ def is_in_place(rows: Batch) -> bool:
     if not is_own.any() or proportions[:, is_common].sum(1).min() < _SIZEABLE:
         return False
     members = [groups == group for group in np.flatnonzero(is_common)]
-    # The leading components show a difference that many columns share, and the columns one that few do.
-    return all(_are_alike([(view[own], is_source[own]) for own in members]) for view in (scores, pooled))
-
-
-def _groups(rows: np.ndarray) -> np.ndarray:
-    """By the mixture of Gaussians of one shape that has the best Bayesian information criterion."""
-    best = GaussianMixture(1, covariance_type="tied").fit(rows)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", ConvergenceWarning)
-        for count in range(2, min(_MOST_GROUPS, len(rows) // _LEAST_ROWS) + 1):
-            mixture = GaussianMixture(count, covariance_type="tied", reg_covar=1e-3, random_state=0).fit(rows)
-            if mixture.bic(rows) > best.bic(rows) + _CLEARLY_WORSE:
-                break
-            best = min(best, mixture, key=lambda one: one.bic(rows))
-    return best.predict(rows)
+    return all(_are_alike([(view[own], is_source[own]) for own in members]) for view in views)
 
 
 def _are_alike(groups: list[tuple[np.ndarray, np.ndarray]]) -> bool:
