@@ -37,16 +37,36 @@ def page_cases():
     for name, page in PAGES.items():
         # CI runs the README's two commands as they stand.
         if found := blocks(page.read_text(), "python" if name == "README.md" else "python|sh"):
-            yield pytest.param(found, id=name, marks=[pytest.mark.commands] * ("sh" in dict(found)))
+            shown = [line for _, text in blocks(page.read_text(), "text") for line in text.splitlines() if line]
+            yield pytest.param(found, shown, id=name, marks=[pytest.mark.commands] * ("sh" in dict(found)))
 
 
-@pytest.mark.parametrize("found", list(page_cases()))
-def test_examples_run(found, monkeypatch):
+def is_printed(line, output):
+    """With the same words, and figures within the 15% by which training differs between processors."""
+    number = r"\d+(?:\.\d+)?"
+    pattern = f"({number})".join(map(re.escape, re.split(number, " ".join(line.split()))))
+    shown = [float(one) for one in re.findall(number, line)]
+    return any(
+        [float(one) for one in match.groups()] == pytest.approx(shown, rel=0.15)
+        for match in re.finditer(pattern, " ".join(output.split()))
+    )
+
+
+def test_a_shown_line_must_have_the_printed_words_and_figures():
+    output = "start 94.4%\nmodel   53.0% (3 rows)"
+    assert is_printed("model 54.1% (3 rows)", output)
+    assert not is_printed("model 94.4% (3 rows)", output) and not is_printed("map 53.0% (3 rows)", output)
+
+
+@pytest.mark.parametrize(("found", "shown"), list(page_cases()))
+def test_examples_run_and_print_what_the_page_shows(found, shown, monkeypatch, capsys, messages):
     run(found, monkeypatch)
+    output = "\n".join([capsys.readouterr().out, *messages])
+    assert [line for line in shown if not is_printed(line, output)] == []
 
 
 def released_cases():
-    """The release's pages whose examples have changed since. The others run above."""
+    """The release's pages that no longer show all their examples in order. The others run above."""
 
     def git(*arguments):
         return subprocess.run(["git", "-C", ROOT, *arguments], capture_output=True, text=True).stdout
@@ -54,7 +74,8 @@ def released_cases():
     for name in git("ls-tree", "-r", "--name-only", RELEASE, "README.md", "docs").split():
         languages = "python" if name == "README.md" else "python|sh"
         released = blocks(git("show", f"{RELEASE}:{name}"), languages) if name.endswith(".md") else []
-        if released and (name not in PAGES or released != blocks(PAGES[name].read_text(), languages)):
+        current = iter(blocks(PAGES[name].read_text(), languages) if name in PAGES else [])
+        if not all(block in current for block in released):
             yield pytest.param(released, id=name)
 
 
