@@ -55,6 +55,7 @@ nav:
       - results/identity.md
       - results/callbacks.md
       - results/loss.md
+      - results/devices.md
       - results/rates.md
       - results/comparing.md
   - API reference:
