@@ -57,8 +57,8 @@ def assert_could_be_real(made, real):
     "types", [{}, {"region": "category", "visits": "Int32", "member": "boolean", "plan": "string"}]
 )
 def test_a_generator_draws_whole_rows(types):
-    real = shop().astype(types)
-    fitted = Synthesizer(**QUICK).fit(real)
+    real = shop(2000).astype(types)
+    fitted = Synthesizer(**QUICK, held_out=0.5).fit(real)  # the classifiers need that many rows
     assert_could_be_real(made := fitted.sample(3000, seed=1), real)
     fitted.save("run")
     pd.testing.assert_frame_equal(Synthesizer.load("run").sample(3000, seed=1), made)
