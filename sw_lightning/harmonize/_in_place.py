@@ -4,9 +4,6 @@ import warnings
 
 import numpy as np
 import torch
-from scipy.stats import chi2
-from sklearn.exceptions import ConvergenceWarning
-from sklearn.mixture import GaussianMixture
 
 from sw_lightning.stages import Batch
 
@@ -42,6 +39,9 @@ def is_in_place(rows: Batch) -> bool:
 
 def _plausible_groups(rows: np.ndarray) -> list[np.ndarray]:
     """By each mixture of Gaussians of one shape whose Bayesian information criterion is near the best."""
+    from sklearn.exceptions import ConvergenceWarning  # slow to import
+    from sklearn.mixture import GaussianMixture
+
     found: list[tuple[float, np.ndarray]] = []
     best = np.inf
     for count in range(1, min(_MOST_GROUPS, len(rows) // _LEAST_ROWS) + 1):
@@ -68,6 +68,8 @@ def _only_groups_differ(groups: np.ndarray, is_source: np.ndarray, views: list[n
 
 def _are_alike(groups: list[tuple[np.ndarray, np.ndarray]]) -> bool:
     """Whether no column's mean or spread differs between the two sides, over the groups' rows and their sides."""
+    from scipy.stats import chi2  # slow to import
+
     squares = np.zeros(2 * groups[0][0].shape[1])
     for rows, is_source in groups:
         centred = rows - rows.mean(0)

@@ -254,7 +254,8 @@ def test_apply_gives_the_modules_rows_without_importing_lightning():
     np.save("rows.npy", source)
     program = (
         "import sys; from sw_lightning.recipes.apply_run import main\n"
-        "main('run --input rows.npy --output out.npy --accelerator cpu'.split()); assert 'lightning' not in sys.modules"
+        "main('run --input rows.npy --output out.npy --accelerator cpu'.split())\n"
+        "assert not {'lightning', 'sklearn', 'scipy.stats'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
     np.testing.assert_allclose(np.load("out.npy"), translator.transform(source), atol=1e-5)
