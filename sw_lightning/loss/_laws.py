@@ -103,8 +103,9 @@ def profile_of(law: Law, dim: int) -> Profile | None:
 
 
 def shift_and_stretch(law: Law, directions: Tensor) -> tuple[Tensor, Tensor]:
-    """What turns the profile into the distribution's slice along each of ``directions`` (..., d). Both have shape (...,
-    1).
+    """What turns the profile into the distribution's slice along each of ``directions`` (..., d).
+
+    Both have shape (..., 1).
     """
 
     def here(parameter: Tensor) -> Tensor:

@@ -265,7 +265,7 @@ class CovariateStage(Stage):
 
 
 def _hats(values: Tensor, knots: Tensor) -> Tensor:
-    """Each number's proportions of its two nearest knots. Clouds with equal proportions then have equal means too."""
+    """Each number's weights on its two nearest knots. Clouds with equal weights then have equal means too."""
     passed = ((values - knots[:-1]) / knots.diff().clamp_min(1e-30)).clamp(0, 1)
     return -pad(pad(passed, (1, 0), value=1), (0, 1)).diff()
 

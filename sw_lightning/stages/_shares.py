@@ -46,7 +46,7 @@ class SharesStage(Stage):
 
     It aligns the clouds by a shift, from several starts. Among the shifts that leave the fewest rows with no
     counterpart, it takes the shortest. It then clusters both clouds together, and gives a group with the proportions p
-    and q a common share in proportion to ``p q / (p + q)``. A linear map under those weights refines the alignment.
+    and q a common weight proportional to ``p q / (p + q)``. A linear map under those weights refines the alignment.
     """
 
     name = "free shares"

@@ -127,9 +127,7 @@ def _typed(column: pd.Series) -> dict[str, Any]:
 
 
 def drawn_classes(sampler: Mapping[str, Any], features: Tensor, rng: np.random.Generator) -> np.ndarray:
-    """For ``features`` (n, d), the class of each other column and of each feature that has missing values, shape (n,
-    c).
-    """
+    """For ``features`` (n, d), the classes (n, c) of each other column and of each feature that has missing values."""
     drawn = draw_classes(sampler["forests"], features.numpy(), rng)
     return np.array(drawn, np.int64).reshape(len(drawn), len(features)).T
 
