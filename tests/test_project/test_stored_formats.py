@@ -167,3 +167,21 @@ def test_runs_of_format_4_give_what_they_gave(name):
     else:
         made = Translator.load(folder / name).transform(pd.read_csv(folder / "one.csv"))
     np.testing.assert_allclose(made, np.load(folder / "expected.npz")[name], rtol=1e-3, atol=1e-3)
+
+
+LATER = FIXTURES / "format-4-more"
+
+
+@pytest.mark.parametrize("name", ["shift", "tail", "rounding", "ranks", "kept", "flow-generator", "classes"])
+def test_each_further_operation_of_format_4_gives_what_it_gave(name):
+    if name == "classes":
+        module = SWGenerator(2, [8], noise_dim=2, num_classes=3, preset="small")
+        module.load_state_dict(torch.load(LATER / "classes.pt", weights_only=True))
+        made = module.eval()(torch.eye(3, 2), torch.arange(3)).detach()
+    elif name == "flow-generator":
+        made = load(LATER / name)(torch.linspace(-2, 2, 56).view(7, 8).T).detach()
+    elif name == "kept":
+        made = Translator.load(LATER / name).transform(pd.read_csv(LATER / "kept_source.csv")[:8])[["x", "y"]]
+    else:
+        made = load(LATER / name).predict(np.load(LATER / f"{name}_source.npy")[:8])
+    np.testing.assert_allclose(made, np.load(LATER / "expected.npz")[name], rtol=1e-4, atol=1e-4)
