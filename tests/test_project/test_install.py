@@ -70,7 +70,12 @@ def test_from_a_git_url_the_help_imports_nothing_heavy():
 
 def test_the_lowest_versions_that_are_tested_are_the_bounds():
     needs = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    bounds = {need.name: Version(bound.version) for need in map(Requirement, needs) for bound in need.specifier}
+    bounds = {
+        need.name: Version(bound.version)
+        for need in map(Requirement, needs)
+        for bound in need.specifier
+        if bound.operator == ">="
+    }
     pins = (line.split("==") for line in (ROOT / ".ci/lowest.txt").read_text().splitlines() if "==" in line)
     assert {name: Version(version) for name, version in pins} == bounds
 
