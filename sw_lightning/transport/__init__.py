@@ -19,6 +19,7 @@ from sw_lightning.transport._line import (
     sorted_rows,
     wasserstein_1d,
 )
+from sw_lightning.transport._pairing import pair
 from sw_lightning.transport._portable import Matching, cumulative_weights
 from sw_lightning.transport._slices import largest_slice_gap, mean_slice_cost, slice_costs
 from sw_lightning.transport._unbalanced import unbalanced_costs
@@ -30,6 +31,7 @@ __all__ = [
     "debiased_wasserstein",
     "exact_wasserstein",
     "optimal_plan",
+    "pair",
     "wasserstein_1d",
     "wasserstein_bound",
 ]
