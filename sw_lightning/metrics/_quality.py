@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from sw_lightning._common.checks import Array, as_points, check_clouds
 from sw_lightning._common.gaussians import column_units
 from sw_lightning._common.numerics import host_double, principal_scores
 from sw_lightning._common.random import derived_generator, sample_rows
-from sw_lightning.metrics._classifier import c2st
+from sw_lightning.metrics._classifier import CLASSIFIERS, accuracies
 from sw_lightning.metrics._distances import SlicedWassersteinDistance, WassersteinDistance
 from sw_lightning.transport import GaussianMap, covariance_factor, wasserstein_1d
 
@@ -36,17 +36,19 @@ class Quality(NamedTuple):
     Attributes:
         w2: Exact W_2 (rooted), on at most 1,000 rows of each.
         sw2: SW_2 (rooted), on 1,000 fixed slices.
-        c2st: The higher of two classifiers' accuracies. It is best at 0.5.
+        c2st: The accuracy of the strongest of three classifiers, as ``c2st`` chooses it. It is best at 0.5.
         c2st_low: The lower end of its 95% interval.
         c2st_high: The upper end.
-        c2st_components: The accuracy of the classifier that sees principal components.
-        c2st_columns: That of the one that sees the plain columns.
+        c2st_components: The accuracy of the trees that see principal components.
+        c2st_columns: That of the trees that see the plain columns.
         worst_column: The largest W_1 between a column and the target's, in the target's standard deviations.
         displacement: The mean of ``|T(x) - x|``.
         squared_displacement: The mean of ``|T(x) - x|^2``.
         kept: The fraction of rows that still lie among their own class. Higher is better.
         apart: How often the two sets can be told apart within a class. It is best at 0.5.
         explained: The fraction of the variance that the batches explain. It is best at 0.
+        c2st_network: The perceptron's accuracy.
+        c2st_rows: The number of rows of each cloud that the classifiers had.
     """
 
     w2: float | None = None
@@ -62,6 +64,8 @@ class Quality(NamedTuple):
     kept: float | None = None
     apart: float | None = None
     explained: float | None = None
+    c2st_network: float | None = None
+    c2st_rows: int | None = None
 
     def worse_than(self, other: "Quality") -> list[str]:
         """The measures in which this is behind ``other``: by any margin in C2ST, or by over 5% in the rest."""
@@ -87,15 +91,23 @@ def column_errors(x: Array, y: Array) -> Tensor:
     return wasserstein_1d(x.T, y.T, p=1) / spreads.clamp_min(1e-300)
 
 
-def quality(outputs: Array, target: Array, inputs: Array | None = None, *, brief: bool = False) -> Quality:
+def quality(
+    outputs: Array,
+    target: Array,
+    inputs: Array | None = None,
+    *,
+    brief: bool = False,
+    device: torch.device | None = None,
+) -> Quality:
     """Measure ``outputs`` (n, d) against ``target`` (m, d). ``inputs`` (n, d) are the rows that were translated.
 
-    ``brief`` leaves out the classifier that sees the plain columns, which takes most of the time.
+    ``brief`` leaves out the trees, which take most of the time. The perceptron runs on ``device``, or the outputs' own.
     """
-    outputs = as_points("outputs", outputs).cpu()
+    outputs = as_points("outputs", outputs)
+    device, outputs = device or outputs.device, outputs.cpu()
     target = as_points("target", target).cpu()
     x, y = (sample_rows(rows, _MOST_ROWS, derived_generator("monitor")) for rows in (outputs, target))
-    figures = {"worst_column": column_errors(x, y).max().item()}
+    figures: dict[str, Any] = {"worst_column": column_errors(x, y).max().item()}
     metrics = {
         "w2": WassersteinDistance(_W2_ROWS, sync_on_compute=False),
         "sw2": SlicedWassersteinDistance(sync_on_compute=False),
@@ -103,11 +115,10 @@ def quality(outputs: Array, target: Array, inputs: Array | None = None, *, brief
     for name, metric in metrics.items():
         metric.update(x, y)
         figures[name] = metric.compute().item()
-    if components := c2st(x, y):
-        figures["c2st_components"] = components.value
-    if components and not brief and (columns := c2st(x, y, features="columns")):
-        figures["c2st_columns"] = columns.value
-        figures |= zip(("c2st", "c2st_low", "c2st_high"), max(components, columns), strict=False)
+    found = accuracies(x, y, ["network"] if brief else CLASSIFIERS, device)
+    if (strongest := found.pop("strongest", None)) and not brief:
+        figures |= zip(("c2st", "c2st_low", "c2st_high", "c2st_rows"), strongest, strict=True)
+    figures |= {f"c2st_{name}": accuracy.value for name, accuracy in found.items()}
     if inputs is not None:
         moves = (outputs - as_points("inputs", inputs).cpu()).double().norm(dim=1)
         figures |= {"displacement": moves.mean().item(), "squared_displacement": moves.square().mean().item()}

@@ -15,7 +15,9 @@ from sw_lightning.metrics import column_errors
 def test_the_accuracy_is_balanced_and_near_the_best_possible():
     x, y = torch.randn(3000, 3), torch.randn(600, 3)
     same, apart = c2st(x, y), c2st(x + torch.tensor([2.0, 0, 0]), y)
-    assert abs(same.value - 0.5) < 0.045 and same.high - same.low == pytest.approx(0.056, abs=0.002)
+    assert abs(same.value - 0.5) < 0.045 and same.high - same.low == pytest.approx(
+        1.96 / (0.8 * 1200) ** 0.5, abs=0.002
+    )
     assert same.rows == 600 and norm.cdf(1) - 0.06 < apart.value < norm.cdf(1) + 0.02
     assert c2st(x[:29] + 9, y) is None and c2st(x[:30] + 9, y).value > 0.95
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from support import clouds, on_ranks, pot_w2, shard
 
-from sw_lightning import dataset_distance
+from sw_lightning import c2st, dataset_distance
 from sw_lightning.metrics import BuresDistance, DatasetDistance, SlicedWassersteinDistance, WassersteinDistance
 
 
@@ -56,3 +56,19 @@ def all_metrics():
 
 def test_three_ranks_of_which_one_saw_nothing_equal_one_process():
     torch.testing.assert_close(on_ranks(all_metrics, 3), [all_metrics()] * 3)
+
+
+def test_the_strongest_classifier_is_near_bayes_where_trees_are_not():
+    x, y = torch.randn(2, 3000, 40)
+    y += 0.25  # along no column and, once the clouds are whitened together, along no leading component
+    mixing = torch.randn(40, 40) * torch.logspace(0, -1, 40)
+    bayes = torch.distributions.Normal(0, 1).cdf(torch.tensor(0.25 * 40**0.5 / 2)).item()
+    strongest, trees = (c2st(x @ mixing, y @ mixing, features=kind) for kind in ("strongest", "columns"))
+    assert strongest.rows == 3000
+    assert strongest.value == pytest.approx(bayes, abs=0.04)
+    assert trees.value < strongest.value - 0.03
+
+
+def test_choosing_among_classifiers_leaves_equal_clouds_at_one_half():
+    values = torch.tensor([c2st(*torch.randn(2, 60, 3), seed=seed).value for seed in range(30)])
+    assert values.mean() == pytest.approx(0.5, abs=0.03)
