@@ -122,6 +122,19 @@ def encode_labels(name: str, labels: Array, count: int) -> tuple[Tensor, list[Ha
     return torch.tensor(codes, dtype=torch.int64), list(numbers)
 
 
+def checked_labels(name: str, labels: Array | None, cloud: Tensor) -> Tensor:
+    """One whole number for each row of the cloud ``name``, on its device."""
+    if labels is None:
+        raise ValueError(f"{name}_labels is missing; give both x_labels and y_labels, or neither")
+    labels = as_tensor(labels).to(cloud.device)
+    if cloud.ndim != 2 or labels.shape != cloud.shape[:1] or (labels.is_floating_point() and (labels % 1).any()):
+        raise ValueError(
+            f"{name}_labels has shape {tuple(labels.shape)} and {name} has {tuple(cloud.shape)}; "
+            "give one cloud of shape (n, d), and one whole number for each of its rows"
+        )
+    return labels.long()
+
+
 def check_clouds(x: Tensor, y: Tensor, allow_empty: bool = False, batches: bool = False) -> None:
     for name, cloud in (("x", x), ("y", y)):
         if cloud.ndim < 2 or (cloud.ndim > 2 and not batches) or cloud.shape[-1] == 0:

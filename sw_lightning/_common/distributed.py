@@ -5,10 +5,10 @@ inputs therefore receive world-size times their gradient, which DDP's averaging 
 """
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -16,6 +16,7 @@ from torch import Tensor
 
 from sw_lightning._common.numerics import widest_float
 
+T = TypeVar("T")
 _SMALL = 1024
 
 
@@ -37,16 +38,24 @@ def alone() -> Iterator[None]:
         _local.is_alone = before
 
 
-@contextmanager
-def with_waiting_ranks_threads() -> Iterator[None]:
-    """While the other ranks wait for this one, it may use their cores."""
-    threads = torch.get_num_threads()
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    torch.set_num_threads(max(threads, min(cores, threads * world_size())))
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
+def from_first_rank(work: Callable[[], T]) -> T:
+    """What ``work`` returns on the first rank, which does it alone and with the waiting ranks' cores."""
+    if world_size() == 1:
+        return work()
+    import cloudpickle  # it also carries classes that a notebook defined
+
+    shared = [b""]
+    if rank() == 0:
+        threads = torch.get_num_threads()
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        torch.set_num_threads(max(threads, min(cores, threads * world_size())))
+        try:
+            with alone():
+                shared = [cloudpickle.dumps(work())]
+        finally:
+            torch.set_num_threads(threads)
+    dist.broadcast_object_list(shared, 0)
+    return cloudpickle.loads(shared[0])
 
 
 def rank() -> int:

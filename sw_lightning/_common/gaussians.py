@@ -93,34 +93,24 @@ class Symmetric(NamedTuple):
         return self.power(-0.5).around(self.power(0.5).around(other).power(0.5))
 
 
-class SymmetricMap(nn.Module):
-    """Multiplies rows by a ``Symmetric`` that is kept in buffers. It starts as the identity."""
+class Matrix(nn.Module):
+    """Multiplies rows by ``core``, by the ``Symmetric`` of all three parts, or else by the number ``rest``."""
 
-    core: Tensor
+    core: Tensor | None
     rest: Tensor
     axes: Tensor | None
 
-    def __init__(self, dim: int, rank: int = _RANK) -> None:
+    def __init__(self, core: Tensor | None = None, rest: Tensor | float = 1.0, axes: Tensor | None = None) -> None:
         super().__init__()
-        dense = dim <= _MOST_DENSE
-        self.register_buffer("core", torch.eye(dim if dense else rank))
-        self.register_buffer("rest", torch.ones(()))
-        self.register_buffer("axes", None if dense else torch.eye(dim, rank))
-
-    def assign(self, matrix: Symmetric) -> None:
-        """Take its values at the buffers' own shapes."""
-        core, rest, axes = matrix
-        if axes is not None and self.axes is None:
-            inner = core - rest * torch.eye(len(core)).to(core)
-            core = axes @ inner @ axes.T + rest * torch.eye(len(axes)).to(core)
-        elif axes is not None and self.axes is not None:
-            unused = len(self.core) - len(core)
-            core = torch.block_diag(core, torch.eye(unused).to(core))
-            self.axes.copy_(torch.nn.functional.pad(axes, (0, unused)).to(self.axes.dtype))
-        self.core.copy_(core.to(self.core.dtype))
-        self.rest.copy_(rest.to(self.rest.dtype))
+        if core is not None and axes is not None and len(axes) <= _MOST_DENSE:
+            core = axes @ (core - rest * torch.eye(len(core)).to(core)) @ axes.T + rest * torch.eye(len(axes)).to(core)
+            axes = None
+        for name, part in (("core", core), ("rest", torch.as_tensor(rest)), ("axes", axes)):
+            self.register_buffer(name, None if part is None else part.clone(memory_format=torch.contiguous_format))
 
     def forward(self, rows: Tensor) -> Tensor:
+        if self.core is None:
+            return rows * self.rest
         if self.axes is None:
             return rows @ self.core
         inside = rows @ self.axes

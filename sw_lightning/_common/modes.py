@@ -1,7 +1,8 @@
 """Running a module for a measurement, so that training does not notice."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
 
 import torch
 from torch import nn
@@ -21,6 +22,17 @@ def in_eval_mode(module: nn.Module) -> Iterator[None]:
     finally:
         for part, training in modes:
             part.training = training
+
+
+def placed(module: nn.Module, like: torch.Tensor) -> nn.Module:
+    """``module.to(like)``, without touching parameters that are there already, since DDP may hold on to them."""
+    if all((weight.device, weight.dtype) != (like.device, like.dtype) for weight in module.parameters()):
+        return module.to(like)
+    for name, buffer in module.named_buffers(recurse=False):
+        setattr(module, name, buffer.to(like) if buffer.is_floating_point() else buffer.to(like.device))
+    for child in module.children():
+        placed(child, like)
+    return module
 
 
 @contextmanager
@@ -55,6 +67,22 @@ def in_float32(module: nn.Module, device: torch.device) -> Iterator[None]:
             value.data = data
         for buffer, saved in buffers:
             buffer.copy_(saved)
+
+
+def in_fast_precision(
+    device: torch.device, width: int, dtype: torch.dtype = torch.float32
+) -> AbstractContextManager[object]:
+    """Autocast a float32 network to bfloat16, where the hardware has it and layers of that ``width`` gain by it."""
+    if width < 128 or dtype != torch.float32 or not _has_bfloat16(device.type):
+        return nullcontext()
+    return torch.autocast(device.type, torch.bfloat16)
+
+
+@cache
+def _has_bfloat16(kind: str) -> bool:
+    if kind == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return kind == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
 def is_recomputing() -> bool:

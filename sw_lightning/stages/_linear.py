@@ -1,70 +1,32 @@
-"""Stages that shift and stretch."""
+"""Steps that shift and stretch."""
 
 import torch
-from torch import Tensor
 
-from sw_lightning._common.gaussians import Symmetric, SymmetricMap, fit_moments
-from sw_lightning.stages._batch import Batch
-from sw_lightning.stages._stage import Stage
+from sw_lightning._common.batch import Batch
+from sw_lightning._common.gaussians import Matrix, fit_moments
+from sw_lightning.maps import Affine
+from sw_lightning.stages._problem import Problem
 
 # Fewer rows cannot fix a covariance.
 LEAST_STRETCHED_ROWS = 30
 
 
-class ShiftStage(Stage):
+def fit_affine(rows: Batch, stretch: bool = True) -> Affine:
+    """The map of ``GaussianMap``, for weighted rows too. Without ``stretch`` it is only a shift."""
+    moments = fit_moments(rows.source, rows.target, weights=(rows.source_weights, rows.target_weights))
+    units = torch.stack([moments.units, moments.units * moments.varies])
+    matrix = Matrix(*moments.transport) if stretch else Matrix()
+    return Affine(matrix, centres=torch.stack(moments.means), units=units).float()
+
+
+def gaussian_map(problem: Problem) -> Affine:
+    """The linear map that matches means and covariances, and moves rows least."""
+    return fit_affine(problem.training)
+
+
+def mean_shift(problem: Problem) -> Affine:
     """``T(x) = x + m' - m``, for the two clouds' means."""
-
-    name = "mean shift"
-    shift: Tensor
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.register_buffer("shift", torch.empty(0))
-
-    def fit(self, training: Batch, validation: Batch | None) -> None:
-        self.refit(training)
-
-    def refit(self, rows: Batch) -> None:
-        source, target = rows.means()
-        self.shift = (target - source).float()
-
-    def forward(self, rows: Tensor) -> Tensor:
-        return rows + self.shift
-
-    def inverse(self, rows: Tensor) -> Tensor:
-        return rows - self.shift
-
-
-class GaussianStage(Stage):
-    """The map of ``GaussianMap``, for weighted rows too."""
-
-    name = "Gaussian map"
-    centres: Tensor
-    units: Tensor
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.register_buffer("centres", torch.empty(0))
-        self.register_buffer("units", torch.empty(0))
-        self.matrix = SymmetricMap(0)
-
-    def fit(self, training: Batch, validation: Batch | None) -> None:
-        self.refit(training)
-
-    def refit(self, rows: Batch, stretch: bool = True) -> None:
-        """Without ``stretch`` it is only a shift."""
-        moments = fit_moments(rows.source, rows.target, weights=(rows.source_weights, rows.target_weights))
-        self.centres = torch.stack(moments.means).float()
-        self.units = torch.stack([moments.units, moments.units * moments.varies]).float()
-        self.matrix = SymmetricMap(len(moments.units), len(moments.transport.core) if stretch else 1)
-        if stretch:
-            self.matrix.assign(moments.transport)
-
-    def forward(self, rows: Tensor) -> Tensor:
-        return torch.addcmul(self.centres[1], self.matrix((rows - self.centres[0]) / self.units[0]), self.units[1])
-
-    def inverse(self, rows: Tensor) -> Tensor:
-        matrix = self.matrix
-        back = SymmetricMap(rows.shape[1], len(matrix.core)).to(rows)
-        back.assign(Symmetric(matrix.core.double(), matrix.rest, matrix.axes).power(-1))
-        return torch.addcmul(self.centres[0], back((rows - self.centres[1]) / self.units[0]), self.units[0])
+    source, target = problem.training.means()
+    shift = Affine(centres=torch.stack([0 * source, target - source]).float(), units=torch.ones(2))
+    shift.name = "mean shift"
+    return shift

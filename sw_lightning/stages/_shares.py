@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from sw_lightning.stages._batch import Batch
-from sw_lightning.stages._linear import LEAST_STRETCHED_ROWS, GaussianStage
-from sw_lightning.stages._stage import Stage
-from sw_lightning.stages._subspace import Subspace, k_means, touching_groups
+from sw_lightning._common.batch import Batch
+from sw_lightning.maps import Affine, Shares, nearest, weighted_by_cluster
+from sw_lightning.stages._linear import LEAST_STRETCHED_ROWS, fit_affine
+from sw_lightning.stages._problem import Problem
+from sw_lightning.stages._subspace import k_means, principal_subspace, touching_groups
 
 _COMPONENTS = 30
 _MOST_ROWS = 1500
@@ -41,85 +42,54 @@ class _Fit(NamedTuple):
         return (2 * self.shares.prod(0) / self.shares.sum(0).clamp_min(1e-12)).sum().item()
 
 
-class SharesStage(Stage):
-    """Moves no row, but weights both clouds so that later stages need not turn one group into another.
+def free_shares(problem: Problem) -> Shares:
+    return fit_shares(problem.training)
+
+
+def fit_shares(training: Batch) -> Shares:
+    """Weights under which later steps need not turn one group into another.
 
     It aligns the clouds by a shift, from several starts. Among the shifts that leave the fewest rows with no
     counterpart, it takes the shortest. It then clusters both clouds together, and gives a group with the proportions p
     and q a common weight proportional to ``p q / (p + q)``. A linear map under those weights refines the alignment.
     """
+    shares = Shares()
+    sample = training.sample(_MOST_ROWS)
+    shares.subspace = principal_subspace(torch.cat(sample[:2]), _COMPONENTS, whitening=0)
+    rows = sample._replace(source=shares.subspace(sample.source), target=shares.subspace(sample.target))
+    shares.alignment, fit = _alignment(rows)
+    fit = fit._replace(shares=_shares(shares.aligned(training), fit.centres))
+    by_group = fit.shares @ one_hot(fit.groups).float()
+    shares.centres, shares.groups = fit.centres, fit.groups.float()
+    shares.ratios = _ratios(fit, training)
+    shares.forced = (by_group[0] - by_group[1]).abs().sum() / 2
+    return shares
 
-    name = "free shares"
-    centres: Tensor
-    groups: Tensor
-    ratios: Tensor
-    forced: Tensor
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.subspace = Subspace()
-        self.alignment = GaussianStage()
-        for name in ("centres", "groups", "ratios", "forced"):
-            self.register_buffer(name, torch.empty(0))
-
-    def fit(self, training: Batch, validation: Batch | None) -> None:
-        sample = training.sample(_MOST_ROWS)
-        self.subspace.fit(torch.cat(sample[:2]), _COMPONENTS, whitened=False)
-        rows = sample._replace(source=self.subspace(sample.source), target=self.subspace(sample.target))
-        moved = rows.source + _best_shift(rows)
-        for _ in range(_MAPS):
-            fit = _clustered(rows._replace(source=moved))
-            weighted = _weighted(rows._replace(source=moved), fit.centres, _ratios(fit, rows))._replace(
-                source=rows.source
-            )
-            self.alignment.refit(weighted, stretch=weighted.effective_rows() >= LEAST_STRETCHED_ROWS)
-            earlier = moved
-            moved = self.alignment(rows.source)
-            if (moved - earlier).norm() < _SETTLED * (moved - moved.mean(0)).norm():
-                break
+def _alignment(rows: Batch) -> tuple[Affine, _Fit]:
+    moved = rows.source + _best_shift(rows)
+    for _ in range(_MAPS):
         fit = _clustered(rows._replace(source=moved))
-        # A strong stretch is beyond any shift. It is believed only if all of both clouds then match.
-        (whole := GaussianStage()).refit(rows)
-        stretched = _clustered(rows._replace(source=whole(rows.source)))
-        # Two groups that it squeezed into one show only when it is undone.
-        if (
-            stretched.overlap > max(_WHOLE_OVERLAP, fit.overlap)
-            and _clustered(rows._replace(target=whole.inverse(rows.target))).overlap > _WHOLE_OVERLAP
-        ):
-            self.alignment = whole
-            fit = stretched
-        self.centres = fit.centres
-        self.groups = fit.groups.float()
-        self.refit(training)
-
-    def refit(self, rows: Batch) -> None:
-        fit = _Fit(self.centres, self.groups.long(), _shares(self._aligned(rows), self.centres))
-        by_group = fit.shares @ one_hot(fit.groups).float()
-        self.ratios = _ratios(fit, rows)
-        self.forced = (by_group[0] - by_group[1]).abs().sum() / 2
-
-    def _aligned(self, rows: Batch) -> Batch:
-        return rows._replace(source=self.alignment(self.subspace(rows.source)), target=self.subspace(rows.target))
-
-    def forward(self, rows: Tensor) -> Tensor:
-        return rows
-
-    def advance(self, batch: Batch) -> Batch:
-        return _weighted(self._aligned(batch), self.centres, self.ratios)._replace(
-            source=batch.source, target=batch.target
-        )
-
-
-def _nearest(rows: Tensor, centres: Tensor) -> Tensor:
-    return torch.cdist(rows.float(), centres.float()).argmin(1)
-
-
-def _weighted(rows: Batch, centres: Tensor, ratios: Tensor) -> Batch:
-    return rows.reweighted(ratios[0][_nearest(rows.source, centres)], ratios[1][_nearest(rows.target, centres)])
+        weighted = weighted_by_cluster(rows._replace(source=moved), fit.centres, _ratios(fit, rows))
+        alignment = fit_affine(weighted._replace(source=rows.source), weighted.effective_rows() >= LEAST_STRETCHED_ROWS)
+        earlier, moved = moved, alignment(rows.source)
+        if (moved - earlier).norm() < _SETTLED * (moved - moved.mean(0)).norm():
+            break
+    fit = _clustered(rows._replace(source=moved))
+    # A strong stretch is beyond any shift. It is believed only if all of both clouds then match.
+    whole = fit_affine(rows)
+    stretched = _clustered(rows._replace(source=whole(rows.source)))
+    # Two groups that it squeezed into one show only when it is undone.
+    if (
+        stretched.overlap > max(_WHOLE_OVERLAP, fit.overlap)
+        and _clustered(rows._replace(target=whole.inverse(rows.target))).overlap > _WHOLE_OVERLAP
+    ):
+        return whole, stretched
+    return alignment, fit
 
 
 def _shares(rows: Batch, centres: Tensor) -> Tensor:
-    cells = [_nearest(cloud, centres) for cloud in rows[:2]]
+    cells = [nearest(cloud, centres) for cloud in rows[:2]]
     return torch.stack([cell.bincount(own, len(centres)) for cell, own in zip(cells, rows.shares(), strict=True)])
 
 

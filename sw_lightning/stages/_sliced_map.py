@@ -6,26 +6,25 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from sw_lightning._common.batch import Batch
 from sw_lightning._common.checks import Array, as_points, check_clouds, check_count
 from sw_lightning._common.names import matched_clouds, ordered_rows
 from sw_lightning._common.numerics import full_precision
 from sw_lightning._common.random import seeded
-from sw_lightning.stages._batch import Batch
-from sw_lightning.stages._chain import BestOf, Chain
-from sw_lightning.stages._linear import GaussianStage, ShiftStage
-from sw_lightning.stages._sliced import SlicedStage
-from sw_lightning.stages._spread import SpreadStage
+from sw_lightning.maps import SlicedSteps
+from sw_lightning.stages._linear import gaussian_map, mean_shift
+from sw_lightning.stages._problem import Problem
+from sw_lightning.stages._sliced import sliced_steps
+from sw_lightning.stages._steps import BestOf, fit_steps
 
 _ROWS_AT_ONCE = 8192
-SLICED_STEPS = (SlicedStage, BestOf([None, SpreadStage], 0.0))
 
 
 class SlicedMap:
     """The Gaussian map, and then exact monotone steps along the directions in which two clouds differ most.
 
-    It is fitted in seconds, with no weights to train. A fifth of the rows first decide whether the Gaussian map, a
-    shift or nothing comes first, and how many steps follow. They also calibrate the outputs' spread. The rest is
-    then fitted again to all rows but those with a far value.
+    It is fitted in seconds, with no weights to train. A fifth of the rows decide whether the Gaussian map, a shift or
+    nothing comes first, and how many steps follow. Rows with a far value are left out.
 
     Args:
         source: Shape (n, d). A DataFrame's columns of numbers are matched by name.
@@ -48,20 +47,18 @@ class SlicedMap:
         # Rows far from 0 would lose their detail in float32.
         self._origin = target.double().median(0).values
         rows = Batch(source, target).each(lambda cloud: (cloud - self._origin).float())
-        start = BestOf([GaussianStage, ShiftStage, None])
-        self._chain = Chain([start, partial(SlicedStage, most_steps), *SLICED_STEPS[1:]])
+        steps = BestOf([gaussian_map, mean_shift, None]), partial(sliced_steps, most_steps=most_steps)
         with seeded(seed, "stages"):
-            self._chain.fit(*rows.split())
-            self._chain.refit(rows)
-        self.steps = sum(len(stage.directions) for stage in self._chain if isinstance(stage, SlicedStage))
+            self._map = fit_steps(steps, Problem.of(*rows.without_far_values().split()))[0]
+        self.steps = sum(len(one.directions) for one in self._map if isinstance(one, SlicedSteps))
 
     def __call__(self, rows: Array) -> Tensor:
         """Map rows (n, d). The result has their dtype and device, the source's order of columns, and no gradient."""
-        return self._applied(self._chain, rows)
+        return self._applied(self._map, rows)
 
     def inverse(self, rows: Array) -> Tensor:
         """The rows that the map takes to these. A column that is constant in the target cannot be recovered."""
-        return self._applied(self._chain.inverse, rows)
+        return self._applied(self._map.inverse, rows)
 
     def _applied(self, function: Callable[[Tensor], Tensor], rows: Array) -> Tensor:
         rows = as_points("rows", ordered_rows(rows, self._columns)).detach()

@@ -1,17 +1,15 @@
 """Where a cloud's structure lies: its leading principal components, its clusters and its separate groups."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import one_hot
 
 from sw_lightning._common.gaussians import bounded, column_units, whitening_power
 from sw_lightning._common.numerics import host_double, orthonormalise
 from sw_lightning._common.random import derived_generator
+from sw_lightning.maps import Subspace
 
-_MOST_COMPONENTS = 64
 _LEAST_COMPONENTS = 8
-_ROWS_PER_COMPONENT = 25
-_LEFT_OUT_VARIANCE = 0.005
 _LEAST_VARIANCE = 1e-6
 _EXACT_COLUMNS = 600
 _POWER_ITERATIONS = 4
@@ -32,48 +30,31 @@ def principal_axes(centred: Tensor, most: int) -> tuple[Tensor, Tensor]:
     return variances.flip(0)[:most].clamp_min(0), axes if basis is None else basis @ axes
 
 
-class Subspace(nn.Module):
-    """Coordinates on those components, partly whitened, with a mean variance of 1.
+def principal_subspace(
+    cloud: Tensor, most: int = 64, whitening: float | None = None, left_out: float = 0.005
+) -> Subspace:
+    """Coordinates on the leading components, with a mean variance of 1.
 
-    There are as many as hold 99.5% of the variance, but at most 64, and one for each 25 rows. Up to 8 are always taken.
+    There are as many as hold all but ``left_out`` of the variance, but at most one for each 25 rows. Up to 8 are always
+    taken. Each is divided by its variance to the power ``whitening``, for which None is ``whitening_power``.
     """
-
-    centre: Tensor
-    project: Tensor
-    lift: Tensor
-
-    def __init__(self) -> None:
-        super().__init__()
-        for name in ("centre", "project", "lift"):
-            self.register_buffer(name, torch.empty(0))
-
-    def fit(
-        self, target: Tensor, most: int = _MOST_COMPONENTS, whitened: bool = True, left_out: float = _LEFT_OUT_VARIANCE
-    ) -> None:
-        rows = host_double(bounded(target))
-        units = column_units(rows)
-        varies = (rows != rows[0]).any(0)
-        centre = rows.mean(0)
-        centred = (rows - centre) / units * varies
-        size = centred.square().mean().sqrt().item() or 1.0
-        variances, axes = principal_axes(centred / size, most)
-        needed = 1 + int((variances.cumsum(0) < (1 - left_out) * rows.shape[1]).sum())
-        count = max(_LEAST_COMPONENTS, min(needed, len(rows) // _ROWS_PER_COMPONENT))
-        count = max(1, min(count, int((variances > _LEAST_VARIANCE * variances[0]).sum())))
-        variances = variances[:count].clamp_min(1e-12)
-        axes = axes[:, :count] * varies[:, None]
-        scales = variances ** (-whitening_power(rows.shape[1]) * whitened)
-        scales /= (variances * scales.square()).mean().sqrt() * size
-        self.centre = centre.float()
-        self.project = (axes * scales / units[:, None]).contiguous().float()
-        self.lift = (axes / scales * units[:, None]).T.contiguous().float()
-
-    def forward(self, rows: Tensor) -> Tensor:
-        return (rows - self.centre) @ self.project
-
-    def moved(self, rows: Tensor, change: Tensor) -> Tensor:
-        """``rows`` with their coordinates changed by this much, and the rest as it was."""
-        return rows + change @ self.lift
+    rows = host_double(bounded(cloud))
+    units = column_units(rows)
+    varies = (rows != rows[0]).any(0)
+    centre = rows.mean(0)
+    centred = (rows - centre) / units * varies
+    size = centred.square().mean().sqrt().item() or 1.0
+    variances, axes = principal_axes(centred / size, most)
+    needed = 1 + int((variances.cumsum(0) < (1 - left_out) * rows.shape[1]).sum())
+    count = max(_LEAST_COMPONENTS, min(needed, len(rows) // 25))
+    count = max(1, min(count, int((variances > _LEAST_VARIANCE * variances[0]).sum())))
+    variances = variances[:count].clamp_min(1e-12)
+    axes = axes[:, :count] * varies[:, None]
+    floor = 0.0 if whitening is None else 1e-4 * variances[0]
+    scales = (variances + floor) ** -(whitening_power(rows.shape[1]) if whitening is None else whitening)
+    scales /= (variances * scales.square()).mean().sqrt() * size
+    project, lift = axes * scales / units[:, None], (axes / scales * units[:, None]).T
+    return Subspace(centre=centre, project=project.contiguous(), lift=lift.contiguous()).float()
 
 
 _ROUNDS = 10

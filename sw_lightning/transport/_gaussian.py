@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from sw_lightning._common.checks import Array, as_points, check_clouds
-from sw_lightning._common.gaussians import SymmetricMap, fit_moments
+from sw_lightning._common.gaussians import Matrix, fit_moments
 from sw_lightning._common.names import matched_clouds, ordered_rows
 from sw_lightning._common.numerics import host_double
 
@@ -34,8 +34,6 @@ class GaussianMap:
     ``A = S^(-1/2) (S^(1/2) S' S^(1/2))^(1/2) S^(-1/2)``. Correlations are shrunk by at least 1%, and by more where rows
     are few. If one column's spread is over 30 times another's, the map is optimal in units that bring that ratio
     under 30. Past 1,024 columns, covariances are kept along 512 principal axes and as one variance for the rest.
-    With at least 20 rows, and under 40 for each column, A's eigenvalues are drawn together as far as five-fold
-    cross-validation finds their spread to be noise.
 
     Args:
         source: Shape (n, d). A DataFrame's columns of numbers are matched by name.
@@ -50,8 +48,7 @@ class GaussianMap:
         source, target = (cloud.cpu() for cloud in clouds)
         check_clouds(source, target)
         self._moments = fit_moments(source, target)
-        self._matrix = SymmetricMap(source.shape[1]).double()
-        self._matrix.assign(self._moments.transport)
+        self._matrix = Matrix(*self._moments.transport)
 
     def __call__(self, rows: Array) -> Tensor:
         """Map rows (n, d). The result has their dtype and device, the source's order of columns, and no gradient."""

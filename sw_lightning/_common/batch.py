@@ -30,6 +30,7 @@ def far_values(rows: Tensor) -> Tensor:
 _LEAST_VALIDATION_ROWS = 2
 _USEFUL_VALIDATION_ROWS = 50
 _MOST_LEFT_OUT = 0.1
+_SCATTER = 0x2545F4914F6CDD1D
 
 
 class Batch(NamedTuple):
@@ -127,14 +128,22 @@ class Batch(NamedTuple):
             target.double() @ self.target.double() / target.double().sum(),
         )
 
-    def split(self, share: float = 0.2) -> "tuple[Batch, Batch | None]":
-        """Training rows, and this share of validation rows. Those are None if a cloud has under four rows."""
+    def split(self, share: float = 0.2, most: int = 2000) -> "tuple[Batch, Batch | None]":
+        """Training rows, and this share of validation rows, up to ``most``. None if a cloud has under four rows.
+
+        The choice does not depend on the rows' order, and copies of a row stay together.
+        """
         if any(0 < len(cloud) < 2 * _LEAST_VALIDATION_ROWS for cloud in self[:2]):
             return self, None
-        return (
-            self.each(lambda rows: rows[~_set_aside(len(rows), share)]),
-            self.each(lambda rows: rows[_set_aside(len(rows), share)]),
+        ours, theirs = (_set_aside(cloud, share, most) for cloud in self[:2])
+        return self.each(lambda part: part[~ours], lambda part: part[~theirs]), self.each(
+            lambda part: part[ours], lambda part: part[theirs]
         )
+
+    def like(self, example: Tensor) -> "Batch":
+        """The same on that tensor's device, with the clouds in its dtype."""
+        moved = self.each(lambda part: part.to(example.device))
+        return moved._replace(source=moved.source.to(example.dtype), target=moved.target.to(example.dtype))
 
     @staticmethod
     def joined(*batches: "Batch") -> "Batch":
@@ -142,10 +151,27 @@ class Batch(NamedTuple):
         return Batch._make(None if parts[0] is None else torch.cat(parts) for parts in zip(*batches, strict=True))
 
 
-def _set_aside(rows: int, share: float) -> Tensor:
+def row_hashes(rows: Tensor) -> Tensor:
+    """A whole number for each row, from its float32 values alone. It is the same on every device and rank."""
+    bits = rows.detach().flatten(1).float().contiguous().view(torch.int32)
+    odd = torch.arange(1, 2 * bits.shape[1], 2, device=rows.device)
+    # Whole numbers wrap around, which scatters the products.
+    mixed = torch.cat([(part * (odd * odd * _SCATTER + odd * 0x9E3779B1)).sum(1) for part in bits.split(4096)])
+    return (mixed ^ (mixed >> 29)) * _SCATTER
+
+
+def _set_aside(cloud: Tensor, share: float, most: int) -> Tensor:
     """A small cloud gives up to a quarter of its rows, as a handful would choose weights by chance."""
-    count = max(round(share * rows), min(_USEFUL_VALIDATION_ROWS, rows // 4), _LEAST_VALIDATION_ROWS)
-    return torch.randperm(rows, generator=derived_generator("validation")) < min(count, rows - 2)
+    if not (rows := len(cloud)):
+        return torch.zeros(0, dtype=torch.bool)
+    count = max(min(round(share * rows), most), min(_USEFUL_VALIDATION_ROWS, rows // 4), _LEAST_VALIDATION_ROWS)
+    keys = row_hashes(cloud).cpu()
+    _, kinds, copies = keys.unique(return_inverse=True, return_counts=True)
+    # A row that is common is a feature of the distribution, and must be in both parts.
+    is_common = copies[kinds] > max(1, count // 8)
+    scattered = torch.randint(-(2**63), 2**63 - 1, (rows,), generator=derived_generator("validation"))
+    keys = scattered.where(is_common, keys)
+    return keys <= keys.kthvalue(min(count, rows - 2)).values
 
 
 def thinning(weights: Tensor) -> Tensor:
