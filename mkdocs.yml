@@ -63,7 +63,9 @@ nav:
       - loss: reference/loss.md
       - slicers: reference/slicers.md
       - modules: reference/modules.md
+      - maps: reference/maps.md
       - stages: reference/stages.md
+      - fitting: reference/fitting.md
       - callbacks: reference/callbacks.md
       - rates: reference/rates.md
       - metrics: reference/metrics.md

@@ -10,6 +10,7 @@ from sw_lightning.loss._laws import Law, UniformSphere, is_law, sample_law
 from sw_lightning.loss._module import SlicedWassersteinLoss
 from sw_lightning.loss._plan import SlicedPlan, sliced_plan
 from sw_lightning.loss._record import LossRecord, watch_losses
+from sw_lightning.loss._whitening import Whitening
 
 __all__ = [
     "Law",

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 from sw_lightning._common import distributed as group
-from sw_lightning._common.checks import Array, as_tensor
+from sw_lightning._common.checks import Array, checked_labels
 from sw_lightning._common.numerics import full_precision, in_chunks, slices_per_chunk, widest_float
 from sw_lightning.slicers import Clouds
 from sw_lightning.transport import Matching
@@ -20,10 +20,8 @@ class ClassClouds(Clouds):
 
     def __init__(self, clouds: Clouds, x_labels: Array | None, y_labels: Array | None, is_sharded: bool) -> None:
         x, y = clouds._attached_points().split(clouds.sizes) if is_sharded else clouds._local
-        labels = [
-            _checked(name, given, own, is_sharded)
-            for name, given, own in zip("xy", (x_labels, y_labels), clouds._local, strict=True)
-        ]
+        labels = [checked_labels(*side) for side in zip("xy", (x_labels, y_labels), clouds._local, strict=True)]
+        labels = list(map(group.gather_rows, labels)) if is_sharded else labels
         names, classes = torch.cat(labels).unique(return_inverse=True)
         self._classes = classes.split(clouds.sizes)
         dtype = widest_float(x.device)
@@ -77,15 +75,3 @@ class ClassClouds(Clouds):
         # Rounding leaves slivers of mass across the classes' borders.
         gaps = (lines[0].gather(1, a) - lines[1].gather(1, b)) * (self._classes[0][a] == self._classes[1][b])
         return (steps.to(gaps.dtype) * gaps.abs() ** self.p).sum(1)
-
-
-def _checked(name: str, labels: Array | None, cloud: Tensor, is_sharded: bool) -> Tensor:
-    if labels is None:
-        raise ValueError(f"{name}_labels is missing; give both x_labels and y_labels, or neither")
-    labels = as_tensor(labels).to(cloud.device)
-    if cloud.ndim != 2 or labels.shape != cloud.shape[:1] or (labels.is_floating_point() and (labels % 1).any()):
-        raise ValueError(
-            f"{name}_labels has shape {tuple(labels.shape)} and {name} has {tuple(cloud.shape)}; "
-            "give one cloud of shape (n, d), and one whole number for each of its rows"
-        )
-    return group.gather_rows(labels.long()) if is_sharded else labels.long()
