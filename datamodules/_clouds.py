@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 
 from sw_lightning._common import distributed as group
-from sw_lightning._common.checks import check_count, check_share
+from sw_lightning._common.batch import Batch
+from sw_lightning._common.checks import as_tensor, check_count, check_share
 from sw_lightning._common.loaders import Repeated
 from sw_lightning._common.random import derived_generator
 from sw_lightning.files import ColumnChoice, Points, described, read_matched
-from sw_lightning.stages import Batch
 
 _LEAST_ROWS = 4
 
@@ -53,7 +54,8 @@ class CloudsDataModule(LightningDataModule):
         validation: The fraction of the training rows that no batch holds, so that a translator or a generator can
             choose its weights on them. None gives what its preset asks for.
         choice: Which columns of tables to read. The target's are matched to the source's by name.
-        contexts: The covariates of the source's and the target's training rows. Batches are then ``Batch`` values.
+        contexts: The labels (n,) or the kept columns (n, k) of each cloud that is given, as tensors or as ``Split``s.
+            Batches are then ``Batch`` values.
 
     Attributes:
         name: What the data is, for reports.
@@ -78,7 +80,7 @@ class CloudsDataModule(LightningDataModule):
         seed: int = 0,
         validation: float | None = None,
         choice: ColumnChoice | None = None,
-        contexts: Sequence[Tensor] = (),
+        contexts: Sequence[Tensor | Split] = (),
     ) -> None:
         super().__init__()
         check_count("batch_size", batch_size, 2)
@@ -126,20 +128,42 @@ class CloudsDataModule(LightningDataModule):
         self.setup()
         return [split for split in (self.source, self.target) if split is not None]
 
+    def _rows(self, part: int) -> Batch:
+        """The training rows, which are part 0, or the held-out ones, with their contexts."""
+        splits = dict(zip(("target", "source"), reversed(self._splits()), strict=False))
+        rows: dict[str, Any] = {"source": torch.empty(0)} | {side: split[part] for side, split in splits.items()}
+        if self._contexts and len(self._contexts) != len(splits):
+            raise ValueError(f"there are {len(splits)} cloud(s), and {len(self._contexts)} contexts; give one for each")
+        for (side, split), context in zip(splits.items(), reversed(self._contexts), strict=False):
+            if not isinstance(context, Split):
+                if side not in self.held_out_rows or len(context) != sum(map(len, split)):
+                    raise ValueError(
+                        f"the {side} has {sum(map(len, split)):,} rows, and its contexts {len(context):,}; give one "
+                        "for each row, and give a Split of contexts for a Split of rows"
+                    )
+                context = Split.by_mask(
+                    as_tensor(context), torch.isin(torch.arange(len(context)), self.held_out_rows[side])
+                )
+            rows[f"{side}_context"] = context[part]
+        return Batch(**rows)
+
     def train_dataloader(self) -> "RandomBatches":
         longest = max(len(split.train) for split in self._splits())
-        source = torch.empty(0) if self.source is None else self.source.train
-        rows = Batch(source, self.target.train, None, None, *self._contexts)
-        if self.trainer is not None and hasattr(self.trainer.lightning_module, "use_rows"):
-            rows = self.trainer.lightning_module.use_rows(rows, self.validation, self.columns)  # type: ignore[operator]
+        rows = self._rows(0)
+        module: Any = self.trainer and self.trainer.lightning_module
+        # A hook may change the rows on their way, and the module must then read them as it gets them.
+        hooks = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+        if hasattr(module, "use_rows") and not any(
+            is_overridden(hook, one) for hook in hooks for one in (self, module)
+        ):
+            rows = module.use_rows(rows, self.validation, self.columns)
         device = torch.device("cpu") if self.trainer is None else self.trainer.strategy.root_device
         length = self.steps_per_epoch or -(-longest // self.batch_size)
         return RandomBatches(rows, self.batch_size, length, self.seed, device)
 
     def val_dataloader(self) -> Repeated:
         """This rank's share of all held-out rows, as one batch."""
-        clouds = [split.held_out for split in self._splits()]
-        return Repeated(tuple(rows[group.own_share(len(rows))] for rows in clouds))
+        return Repeated(_plain(self._rows(1).each(lambda rows: rows[group.own_share(len(rows))])))
 
     def test_dataloader(self) -> Repeated:
         return self.val_dataloader()
@@ -176,12 +200,9 @@ class RandomBatches:
         for _ in range(self._length):
             rng = np.random.default_rng([self._seed, self._position])
             self._position += 1
-            if not len(self._rows.source):
-                yield (self._rows.target.index_select(0, self._indices(self._rows.target, rng)),)
-                continue
-            indices = [self._indices(cloud, rng) for cloud in self._rows[:2]]
-            batch = self._rows.each(*(partial(torch.index_select, dim=0, index=index) for index in indices))
-            yield batch if batch.source_context is not None else batch[:2]
+            clouds = [cloud for cloud in self._rows[:2] if len(cloud)]
+            picks = [partial(torch.index_select, dim=0, index=self._indices(cloud, rng)) for cloud in clouds]
+            yield _plain(self._rows.each(picks[0] if len(picks) == 2 else torch.clone, picks[-1]))
 
     def _indices(self, cloud: Tensor, rng: np.random.Generator) -> Tensor:
         drawn = rng.choice(len(cloud), self._batch_size, replace=self._batch_size > len(cloud))
@@ -192,6 +213,12 @@ class RandomBatches:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._position = state["position"]
+
+
+def _plain(batch: Batch) -> tuple[Any, ...]:
+    if batch.target_context is not None:
+        return batch
+    return batch[1:2] if batch.source.ndim == 1 else batch[:2]
 
 
 def _fits(rows: Batch, device: torch.device) -> bool:

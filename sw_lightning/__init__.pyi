@@ -26,5 +26,6 @@ from .theory import effective_dimension as effective_dimension
 from .theory import essf as essf
 from .trained import load as load
 from .transport import GaussianMap as GaussianMap
+from .transport import pair as pair
 
 __version__: str

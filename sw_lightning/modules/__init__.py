@@ -1,6 +1,38 @@
 """LightningModules that train with a sliced distance and choose their own rate."""
 
-import lazy_loader
+from sw_lightning.fitting import (
+    GENERATOR_PRESETS,
+    TRANSLATOR_PRESETS,
+    Adam,
+    CloudPair,
+    Displacement,
+    Method,
+    SemiDual,
+    Stopping,
+    Teaching,
+)
+from sw_lightning.modules._base import SWModule
+from sw_lightning.modules._dataset_flow import DatasetFlow
+from sw_lightning.modules._generator import SWGenerator
+from sw_lightning.modules._network import NetworkModule
+from sw_lightning.modules._particle_flow import ParticleFlow
+from sw_lightning.modules._translator import ResidualTranslator
+from sw_lightning.rates import DivergenceError
 
-# Names are imported on first use, so that applying a stored map does not wait for Lightning.
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+__all__ = [
+    "GENERATOR_PRESETS",
+    "TRANSLATOR_PRESETS",
+    "Adam",
+    "CloudPair",
+    "DatasetFlow",
+    "Displacement",
+    "DivergenceError",
+    "Method",
+    "ParticleFlow",
+    "ResidualTranslator",
+    "SWGenerator",
+    "SWModule",
+    "SemiDual",
+    "Stopping",
+    "Teaching",
+]

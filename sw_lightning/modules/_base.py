@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
@@ -14,17 +14,20 @@ from sw_lightning._common import distributed as group
 from sw_lightning._common.checks import check_rate, check_share
 from sw_lightning._common.loaders import without_padding
 from sw_lightning._common.modes import HALF_TYPES, in_eval_mode, in_float32, is_recomputing, same_randomness
-from sw_lightning._common.numerics import mean_variance
+from sw_lightning._common.numerics import full_precision, mean_variance
 from sw_lightning._common.random import Draws, derived_generator
+from sw_lightning.fitting import CloudPair
 from sw_lightning.loss import LossRecord, SlicedWassersteinLoss
 from sw_lightning.modules import _optimizers as optimizers
+from sw_lightning.modules._curve import Curve, wants_curve
 from sw_lightning.modules._optimizers import UNIT_RATE, LRSchedulerCallable, OptimizerCallable
+from sw_lightning.modules._rows import held_out_batch
 from sw_lightning.modules._session import Session
 from sw_lightning.modules._stored import StoredModule
 from sw_lightning.rates import (
+    STABLE_FACTOR,
     ConstantRate,
     CurvatureRate,
-    DivergenceError,
     Observation,
     RateRule,
     Schedule,
@@ -34,8 +37,6 @@ from sw_lightning.rates import (
 )
 from sw_lightning.slicers import Slicer, describe_slicer, make_slicer
 
-__all__ = ["CloudPair", "DivergenceError", "SWModule"]
-
 # A network that starts at zero grows sharper as it learns, and fastest at first.
 _EARLY_MEASUREMENTS = (10, 25, 50)
 _MEASUREMENT_GAP = 100
@@ -43,33 +44,12 @@ _MEASUREMENT_GAP = 100
 _MOST_SHARPENING = 30
 
 
-class CloudPair(NamedTuple):
-    """What ``SWModule.clouds`` returns. A plain tuple of its first two or four fields will do.
-
-    Attributes:
-        x: The cloud that the module makes, shape (n, d), or (pairs, n, d) for a batch of clouds.
-        y: The cloud that it should match, shape (m, d) or (pairs, m, d).
-        x_weights: Shape (n,), or None for equal weights.
-        y_weights: Shape (m,), likewise.
-        penalty: A scalar that is added to what training descends. The automatic rate takes it to be mild.
-        x_labels: Whole numbers, shape (n,). With labels, rows meet only rows of their own class.
-        y_labels: Shape (m,), likewise.
-    """
-
-    x: Tensor
-    y: Tensor
-    x_weights: Tensor | None = None
-    y_weights: Tensor | None = None
-    penalty: Tensor | None = None
-    x_labels: Tensor | None = None
-    y_labels: Tensor | None = None
-
-
 class SWModule(StoredModule):
     """A LightningModule that descends an SW loss. Give it parameters, and write ``clouds``.
 
     It brings the loss of the global batch, an automatic rate, the divergence guard, and checkpoints that resume
-    exactly.
+    exactly. With a logger it logs the ``applied_lr``, and the rooted ``w2`` of its validation rows, beside ``w2_start``
+    from before training and ``w2_floor`` for real rows. With no held-out rows those keys begin with ``train_``.
 
     Args:
         slicer: A ``Slicer`` or its name.
@@ -92,6 +72,8 @@ class SWModule(StoredModule):
         loss: The ``SlicedWassersteinLoss``.
         controller: The ``RateController``.
     """
+
+    _own_rows_key = "train_w2"
 
     def __init__(
         self,
@@ -205,6 +187,7 @@ class SWModule(StoredModule):
         super().on_fit_start()
         self._session.controlled = None
         self._session.prepared_at = -1
+        self._session.curve = None
         self.controller.multiplier = 1.0
         if hasattr(self, "loss"):
             self.loss.reseed(self.seed)
@@ -235,7 +218,9 @@ class SWModule(StoredModule):
         return steps if steps > 0 else math.inf
 
     def _automatic_rule(self, optimizer: Optimizer) -> RateRule:
-        return CurvatureRate(momentum=optimizers.momentum_of(optimizer))
+        # Past the edge of stability, only the decay at a run's end makes the weights settle.
+        factor = None if self._session.total_steps < math.inf or self.trainer.lr_scheduler_configs else STABLE_FACTOR
+        return CurvatureRate(factor, momentum=optimizers.momentum_of(optimizer))
 
     def _automatic_schedule(self) -> Schedule:
         return WarmUpDecay()
@@ -254,6 +239,7 @@ class SWModule(StoredModule):
     def _prepare(self, batch: Any) -> None:
         if self._session.controlled is not self.trainer.optimizers[0]:
             self._take_control()
+            self._start_curve(batch)
         self.controller.restore_lr()
         self._session.prepared_at = self._progress.batches
         self._session.batch = batch
@@ -270,6 +256,41 @@ class SWModule(StoredModule):
             self._progress.measured_at = self.global_step
             if known is None or known < measured < _MOST_SHARPENING * known:
                 rule.state.network_curvature = measured
+
+    def _own_names(self) -> dict[str, str]:
+        return {"slicer": type(self.loss.slicer).__name__} if "slicer" in self._own_objects else {}
+
+    def _start_curve(self, training_batch: Any, held_out: Any = None) -> None:
+        if self._session.curve is not None or self._session.is_searching:
+            return
+        loaded = held_out_batch(self) if self.trainer.loggers else None
+        if not wants_curve(self.trainer):
+            return
+        batch, key = next(
+            ((one, "w2") for one in (loaded, held_out) if one is not None), (training_batch, self._own_rows_key)
+        )
+
+        def clouds() -> tuple[Tensor, Tensor]:
+            with self._measuring(), group.alone(), full_precision(self.device):
+                return self._curve_clouds(batch)
+
+        self._session.curve = Curve(clouds, key, self._progress.marks)
+        self._log_curve(self.global_step)
+
+    def _curve_clouds(self, batch: Any) -> tuple[Tensor, Tensor]:
+        return self.in_data_units(batch, *self._pair(batch)[:2])
+
+    def _log_curve(self, step: int, if_affordable: bool = False) -> None:
+        curve = self._session.curve
+        values = curve.values() if curve is not None and (curve.is_affordable or not if_affordable) else {}
+        for logger in self.loggers if values else ():
+            logger.log_metrics(values, step=step)
+
+    def _log_progress(self, step: int) -> None:
+        if (rate := self.controller.state.applied_lr) is not None:
+            for logger in self.loggers:
+                logger.log_metrics({"applied_lr": rate}, step=step)
+        self._log_curve(step, if_affordable=True)
 
     def _curvature_is_due(self) -> bool:
         step = self.global_step
@@ -316,7 +337,7 @@ class SWModule(StoredModule):
         self._guard.record(record.squared, self._weights)
         if (self.global_step + 1) % max(1, self.trainer.log_every_n_steps) == 0:  # type: ignore[attr-defined]
             self.log("loss", loss, batch_size=1)
-        objective = self._objective(record)
+        objective = record.squared if self._session.is_auto else loss
         return objective if pair.penalty is None else objective + pair.penalty
 
     def _training_loss(self, pair: CloudPair) -> Tensor:
@@ -336,9 +357,6 @@ class SWModule(StoredModule):
         assert self.loss.record is not None
         return self.loss.record
 
-    def _objective(self, record: LossRecord) -> Tensor:
-        return record.squared if self._session.is_auto else record.value
-
     def _shared(self, value: Tensor) -> float:
         return group.mean_over_ranks(value.detach()).item()
 
@@ -353,7 +371,13 @@ class SWModule(StoredModule):
         super().optimizer_step(*args, **kwargs)
         step = self.global_step + 1
         if not self._session.is_searching:
-            self._after_update(step, step == self._session.total_steps or self.trainer.should_stop)
+            if step % max(1, self.trainer.log_every_n_steps) == 0:  # type: ignore[attr-defined]
+                self._log_progress(step)
+            self._after_update(step, step == self._session.total_steps or self._is_told_to_stop())
+
+    def _is_told_to_stop(self) -> bool:
+        """Lightning goes on until its ``min_epochs`` and ``min_steps``, whatever ``should_stop`` says."""
+        return self.trainer.should_stop and self.trainer.fit_loop._can_stop_early
 
     def _after_update(self, step: int, last: bool) -> None:
         if last and self._guard.started:
@@ -380,7 +404,8 @@ class SWModule(StoredModule):
         if session.checked_at != self.global_step and session.batch is not None and not session.is_searching:
             with self.trainer.precision_plugin.forward_context():
                 self._after_update(self.global_step, last=True)
-        session.batch = session.controlled = None
+        self._log_curve(self.global_step)
+        session.batch = session.controlled = session.curve = None
         self.controller.detach()
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:

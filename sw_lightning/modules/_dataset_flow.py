@@ -117,6 +117,9 @@ class DatasetFlow(Flow):
             self._after_update(step + 1, step + 1 == self._session.total_steps)
         self._log_now("loss", squared, self.global_step)
 
+    def _curve_clouds(self, batch: Any) -> tuple[Tensor, Tensor]:
+        return self.particles.flatten(1), batch.flatten(1)
+
     def _own_estimate(self, target: Tensor, step: int) -> tuple[Tensor, Tensor]:
         points = self.particles.detach().flatten(1).to(working_dtype(self.particles)).requires_grad_()
         generator = derived_generator(self.seed, step, group.rank(), device=self.device)

@@ -20,6 +20,7 @@ _MOST_UPDATES_PER_BATCH = 50
 class Flow(SWModule):
     particles: nn.Parameter
     _observation: Observation | None = None
+    _own_rows_key = "w2"  # a flow moves only its own points, so none is held out
 
     def _start_at(self, points: Tensor) -> None:
         self.automatic_optimization = False
@@ -48,7 +49,7 @@ class Flow(SWModule):
         Batches are short at first, when the particles move fastest, so that callbacks see that motion.
         """
         self._prepare(batch)
-        start = self.global_step
+        self._log_progress(start := self.global_step)
         end = start + min(_MOST_UPDATES_PER_BATCH, 1 + start // 4)
         return iter(range(start, int(min(end, self._session.total_steps))))
 

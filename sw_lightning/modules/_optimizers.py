@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 from torch.optim import SGD, Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
@@ -47,6 +48,10 @@ def _without_filled_rate(make: OptimizerCallable) -> OptimizerCallable:
     rate = None if kind is None else inspect.signature(kind).parameters.get("lr")
     if kind is None or rate is None or make.keywords.get("lr") != rate.default:
         return make
+    if issubclass(kind, SGD):
+        rank_zero_info(
+            f"SGD's lr={rate.default} is its default, so it counts as none. To use it, give the module that lr."
+        )
     return partial(kind, **{name: value for name, value in make.keywords.items() if name != "lr"})
 
 

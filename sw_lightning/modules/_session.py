@@ -8,10 +8,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from torch.optim import Optimizer
 
-from sw_lightning.modules._best_weights import Validation
-from sw_lightning.modules._fitting import Examples
-from sw_lightning.modules._teaching import Pool
-from sw_lightning.stages import Chain
+from sw_lightning.modules._curve import Curve
 
 _WATCHED_AT_FIRST = 50
 _LATER_GAP = 10
@@ -74,12 +71,8 @@ class Session:
     draws: list[tuple[int, int]] = field(default_factory=list)
     counted: bool = False
     batch: object = None
-    timed_at: float = 0.0
     in_lockstep: bool = False
-    examples: Examples | None = None
-    validation: Validation | None = None
-    pool: Pool | None = None
-    without_network: Chain | None = None
+    curve: Curve | None = None
     watches: dict[str, ShuffleWatch] = field(
         default_factory=lambda: {name: ShuffleWatch(name) for name in ("source", "target")}
     )

@@ -1,5 +1,6 @@
 """What a module keeps in checkpoints besides its weights: plain values only, so that they load safely."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -25,7 +26,7 @@ class Progress:
     converged: bool = False
     stuck: bool = False
     finished_within: int | None = None
-    seconds: dict[str, float] = field(default_factory=dict)
+    marks: dict[str, float] = field(default_factory=dict)
 
 
 class StoredModule(LightningModule, ReturnsResults):
@@ -48,11 +49,15 @@ class StoredModule(LightningModule, ReturnsResults):
         """The live tensors that training changes."""
         return {name: value.detach() for name, value in (*self.named_parameters(), *self.named_buffers())}
 
+    def _own_names(self) -> dict[str, str]:
+        """For the logs: what the user gave that no setting can describe."""
+        return {}
+
     def on_fit_start(self) -> None:
         self.seed = self.trainer.strategy.broadcast(self.seed)
         if not self._log_hyperparams:  # a subclass that calls save_hyperparameters has Lightning log them
             for logger in self.loggers:
-                logger.log_hyperparams(_loggable(self.hparams))
+                logger.log_hyperparams(_loggable({**self._own_names(), **self.hparams}))
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         # The checkpoint's tensors are views of the live ones, so this mends them too.
@@ -128,9 +133,9 @@ def _plain(value: object) -> object:
 
 
 def _loggable(settings: Mapping[str, object]) -> dict[str, object]:
-    """Settings without the data that some modules keep among them."""
+    """Settings without the data that some modules keep among them, and with keys that any logger takes."""
     return {
-        name: _loggable(value) if isinstance(value, dict) else value
+        re.sub(r"[^\w.\- ]", "_", name): _loggable(value) if isinstance(value, dict) else value
         for name, value in settings.items()
         if not isinstance(value, Tensor) and name != "source_labels"
     }

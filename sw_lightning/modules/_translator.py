@@ -1,29 +1,32 @@
 """The residual translator."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any
 
+from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor, nn
 
+from sw_lightning._common.batch import Batch
 from sw_lightning._common.checks import Array, choose
-from sw_lightning._common.names import ordered_rows
-from sw_lightning.modules._fitting import first_part
-from sw_lightning.modules._methods import TRANSLATOR_PRESETS
+from sw_lightning.fitting import TRANSLATOR_PRESETS
+from sw_lightning.maps import Translation
 from sw_lightning.modules._network import NetworkModule, named
-from sw_lightning.stages import Batch, CovariateStage, SharesStage
 
 
 class ResidualTranslator(NetworkModule):
     """Learns a map T so that translated source rows match the target in SW_p^p.
 
     A batch is a ``Batch``, or a dict with its fields as keys. A tuple ``(source, target)`` of shapes (n, d) and (m, d)
-    will do, and may go on with their weights. Two loaders may each give ``(rows, labels)``, whose labels are ignored.
+    will do, and may go on with their weights. Two loaders may each give ``(rows, labels)``.
 
     Args:
         dim: d.
         hidden: The default network's hidden widths. None takes the preset's.
         network: Your own f. With no preset it is used as it is.
+        num_classes: Send each row to the target's rows of its own class. Labels are whole numbers from 0, and your own
+            network is called as ``network(rows, labels)``. Without it, labels are ignored.
+        effort: About that many times the arithmetic, spent on a wider network and larger batches. None is 1 on CPUs,
+            and more on GPUs. The SW steps take their batches from your loader, whatever the effort.
         shares: "free" lets groups of rows have different shares in the two clouds. "equal" matches the whole clouds.
         keep: Covariates, in which matched rows must be alike: each one's classes, or None for a number. Batches then
             need contexts.
@@ -38,13 +41,15 @@ class ResidualTranslator(NetworkModule):
 
     Attributes:
         method: The ``Method`` in use.
-        columns: The names of the columns that it was trained on, or None.
+        map: The model, as ``load`` would return it.
 
     Raises:
         ValueError: If a batch has another form or width, or is not finite.
     """
 
     presets = TRANSLATOR_PRESETS
+    map: Translation
+    _has_spoken_of_labels = False
 
     def __init__(
         self,
@@ -58,35 +63,46 @@ class ResidualTranslator(NetworkModule):
     ) -> None:
         super().__init__(dim, hidden, network=network, **settings)
         is_free = choose("shares", shares, ("equal", "free")) == "free"
-        if keep:
-            levels = [len(classes or ()) for classes in keep.values()]
-            self._build(dim, network, [partial(CovariateStage, levels, is_free)])
-        else:
-            self._build(dim, network, [SharesStage] if is_free else [])
+        if keep and self.num_classes:
+            raise ValueError(
+                "num_classes and keep both say what a row's context holds; make the class a column of keep"
+            )
+        levels = [self.num_classes] if self.num_classes else [len(classes or ()) for classes in (keep or {}).values()]
+        model = Translation(dim if self._method.coordinates else None, self.num_classes)
+        self._build(model, network, levels, is_free)
         self._keep_settings(shares=shares, keep=dict(keep) if keep else None)
 
-    def forward(self, source: Tensor, context: Tensor | None = None) -> Tensor:
-        """T of rows (n, d). ``context`` (n, k) holds their kept columns, if those are known."""
-        return super().forward(source, context)
-
-    def predict(self, source: Array, context: Tensor | None = None) -> Tensor:
-        """Translate rows of shape (n, d), in eval mode and without gradients.
-
-        A DataFrame's columns are found by the names in ``columns``, and the result has them in that order.
-        ``context`` (n, k) holds the rows' covariates. Without it they are predicted from the rows.
-        """
-        source = ordered_rows(source, self.columns)
-        return self._evaluated(self._rows("source", source), context).reshape(source.shape).to(source.device)
+    def predict(self, source: Array, context: Array | None = None) -> Tensor:
+        """Translate rows (n, d), with their labels (n,) or kept columns (n, k). See ``Translation.predict``."""
+        return self.map.predict(source, context)
 
     def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
+        if isinstance(batch, Batch):
+            return self.predict(batch.source, batch.source_context)
         if isinstance(batch, Mapping):
-            return self.predict(first_part(named(batch, "source")))
-        return self.predict(batch[0] if isinstance(batch, list | tuple) else batch)
+            rows, labels = self._labelled(named(batch, "source"))
+            return self.predict(rows, batch.get("source_context", labels))
+        if self.num_classes and isinstance(batch[0], Tensor):
+            return self.predict(*self._labelled(batch))
+        return self.predict(*self._labelled(batch[0] if isinstance(batch, list | tuple) else batch))
 
     def _given(self, batch: Any) -> Batch:
         if isinstance(batch, Mapping):
-            optional = {name: batch.get(name) for name in Batch._fields[2:]}
-            return Batch(first_part(named(batch, "source")), first_part(named(batch, "target")), **optional)
-        if not (isinstance(batch, Batch) or (isinstance(batch, list | tuple) and len(batch) in (2, 4))):
+            batch = Batch(named(batch, "source"), named(batch, "target"), *map(batch.get, Batch._fields[2:]))
+        elif not (isinstance(batch, Batch) or (isinstance(batch, list | tuple) and len(batch) in (2, 4))):
             raise ValueError("a batch must be (source, target), or (source, target, source_weights, target_weights)")
-        return Batch(first_part(batch[0]), first_part(batch[1]), *batch[2:])
+        given = Batch(*batch)
+        (source, ours), (target, theirs) = map(self._labelled, given[:2])
+        contexts = (
+            labels if context is None else context for labels, context in zip((ours, theirs), given[4:], strict=True)
+        )
+        return Batch(source, target, *given[2:4], *(contexts if self.learner.levels else ()))
+
+    def _labelled(self, part: Any) -> tuple[Any, Any]:
+        """The rows of what may be ``(rows,)`` or ``(rows, labels)``, and its labels if they are wanted."""
+        if not (isinstance(part, list | tuple) and isinstance(part[0], Tensor) and part[0].ndim > 1):
+            return part, None
+        if len(part) > 1 and not (self.learner.levels or self._has_spoken_of_labels):
+            self._has_spoken_of_labels = True
+            rank_zero_info("The batches' labels are ignored. To keep each row in its class, give num_classes=.")
+        return part[0], part[1] if len(part) > 1 and self.learner.levels else None

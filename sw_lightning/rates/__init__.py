@@ -3,6 +3,7 @@
 from sw_lightning.rates._controller import RateController, RateState, innermost, leading_group
 from sw_lightning.rates._guard import WINDOW, DivergenceError, DivergenceGuard, GuardState
 from sw_lightning.rates._rules import (
+    STABLE_FACTOR,
     ConstantRate,
     CurvatureRate,
     CurvatureState,

@@ -167,19 +167,21 @@ class RateController:
         leading = leading_group(link.optimizer)
         kept = 1.0 if self.guard is None else self.guard.state.rate_share
         shape = 1.0 if self.schedule is None else self.schedule.share(observation)
+        multiplier = 1.0 if self.rule is not None and self.rule.is_effective else self.multiplier
         if self.rule is None:
-            base = float(leading["lr"]) * kept
+            rate = float(leading["lr"]) * kept
             factor = kept * shape
         else:
-            base = self.rule.propose(observation) * kept / (self.multiplier if self.rule.is_effective else 1.0)
-            factor = 1.0 if link.unit_rate is None else base * shape / link.unit_rate
+            rate = self.rule.propose(observation) * kept
+            factor = 1.0 if link.unit_rate is None else rate * shape / link.unit_rate
             for group in groups if link.unit_rate is None else []:
-                group["lr"] = base * shape
+                group["lr"] = rate * shape
         # Groups are read afresh, as they may be added or replaced. A tensor rate is not changed in place.
         link.own_rates = [(group, group["lr"]) for group in groups]
-        for group, rate in link.own_rates:
-            group["lr"] = rate * (factor * self.multiplier)
-        self.state = RateState(float(base), float(base * self.multiplier), float(leading["lr"]))
+        for group, own in link.own_rates:
+            group["lr"] = own * (factor * multiplier)
+        effective = float(rate * multiplier)
+        self.state = RateState(effective / self.multiplier, effective, float(leading["lr"]))
 
     def _put_back(self) -> None:
         link = self._link

@@ -73,6 +73,12 @@ class DivergenceGuard:
         """Whether ``check`` is due."""
         return len(self.state.window) >= WINDOW
 
+    @property
+    def has_grown(self) -> bool:
+        """Whether the window's values are finite, and past the limit. All ranks must ask."""
+        values = group.mean_over_ranks(torch.stack(self.state.window))
+        return bool(values.isfinite().all() & (values.max() > (self.state.limit or math.inf)))
+
     def start(self, squared_distance: float, spread: float, weights: Weights) -> None:
         """Clouds may start closer than training's own noise, so errors within the data's ``spread`` never count."""
         if not math.isfinite(squared_distance):
@@ -143,7 +149,10 @@ class DivergenceGuard:
         state.back_offs += 1
         from lightning.pytorch.utilities import rank_zero_info  # slow to import
 
-        rank_zero_info(f"Training began to diverge by step {step}: {cause}. Backing off to the last good weights.")
+        rank_zero_info(
+            f"Training began to diverge by step {step}: {cause}. Backing off to the last good weights, "
+            f"and to {state.rate_share:.2g} of the learning rate."
+        )
 
 
 def _copied(weights: Weights) -> dict[str, Tensor]:

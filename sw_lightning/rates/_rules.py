@@ -116,6 +116,8 @@ def _length(parts: Vector) -> float:
 # At 1 a linear model would be on the edge of stability. Networks flatten themselves during the warm-up, and train
 # about equally well from 1 to 4.
 _NETWORK_FACTOR = 1.5
+STABLE_FACTOR = 0.7
+"""For a rate that never decays, and must therefore stay below that edge."""
 # Directions that are chosen from the error meet the whole curvature at every step, which leaves no time to flatten.
 _ADAPTIVE_SHARE = 0.5
 # Momentum m lengthens steps by up to 1 / (1 - m), and less than that where the gradient is noisy.

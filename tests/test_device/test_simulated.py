@@ -31,8 +31,8 @@ from sw_lightning import (
 from sw_lightning.callbacks import DistanceMonitor, ESSFCallback
 from sw_lightning.color import Look
 from sw_lightning.datamodules import CloudsDataModule, _clouds
+from sw_lightning.maps import FlowNetwork
 from sw_lightning.modules import _session
-from sw_lightning.modules._networks import FlowNetwork
 from sw_lightning.pictures import PCAEncoder
 from sw_lightning.slicers import slicer_names
 from sw_lightning.transport import _line
@@ -129,7 +129,8 @@ def test_a_steady_step_never_waits_and_adds_little(ranks):
     for name, found in costs.items():
         assert found[1] <= waits and found[2] <= collectives + 2 and found[3] <= uploaded, name
         assert found[4] <= waits, name
-    assert costs["default"][0] <= launches + (16 if ranks == 1 else 22)
+    # The features of both clouds cost about two more passes through the network.
+    assert costs["default"][0] <= 1.3 * launches
     torch.testing.assert_close(results[-1][1], weights, rtol=0, atol=0)
 
 

@@ -178,12 +178,15 @@ def test_every_module_trains_under_every_precision(kind, precision):
         "dataset flow": lambda: DatasetFlow(X[:300], labels, Y, labels, num_slices=20),
     }[kind]()
     scaler = {"plugins": [MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", 1024.0))]}
-    fitter = trainer(max_steps=20, **scaler if precision == "scaler" else {"precision": precision})
-    before = [weight.detach().clone() for weight in module.parameters()]
+    seen = []  # validation may undo the training at its end
+    watch = LambdaCallback(
+        on_train_batch_start=lambda *_: seen.append([one.detach().clone() for one in module.parameters()])
+    )
+    fitter = trainer(max_steps=20, callbacks=[watch], **scaler if precision == "scaler" else {"precision": precision})
     fitter.fit(module, None if "flow" in kind else data(kind == "generator"))
     result = module.particles if "flow" in kind else module.sample(300) if kind == "generator" else module.predict(X)
     assert sliced_wasserstein(result.float(), Y) < 0.15 * sliced_wasserstein(X, Y) and module.back_offs == 0
-    assert any((old.to(new) != new).any() for old, new in zip(before, module.parameters(), strict=True))
+    assert any((old != new).any() for old, new in zip(seen[0], seen[-1], strict=True))
 
 
 def test_the_curvature_is_the_same_in_half_precision():

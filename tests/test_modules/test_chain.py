@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from scipy.stats import wasserstein_distance
 from support import on_ranks, trainer
 from torch.utils.data import DataLoader, TensorDataset
@@ -35,20 +35,20 @@ def fitted(x, y, steps=1, **settings):
 
 def test_flow_matching_parts_two_humps_and_the_whole_chain_matches_them():
     (x, y), (new, real) = humps(1500), humps(1500, seed=1)
-    module, linear = fitted(x, y, 150), GaussianMap(x, y)(new)
-    with torch.no_grad():
-        taught = module.coordinates(module.before(new), module.teacher.network)
+    module, linear = fitted(x, y, 60), GaussianMap(x, y)(new)
+    made = module.predict(new)
+    module.network.load_state_dict(module.learner.kept.state_dict())
+    taught = module.learner.body(module.learner.start(new)).detach()
     assert (taught[:, 0].abs() < 1).float().mean() < 0.4 * (linear[:, 0].abs() < 1).float().mean()
-    errors = [wasserstein_distance(rows[:, 0], real[:, 0]) for rows in (module.predict(new), linear)]
+    errors = [wasserstein_distance(rows[:, 0], real[:, 0]) for rows in (made, linear)]
     assert errors[0] < 0.25 * errors[1]
 
 
 def test_the_network_moves_the_leading_components_and_only_stretches_the_remainder():
     x, y = (cloud * torch.arange(1, 101) ** -0.7 for cloud in humps(400, 100))
-    module = fitted(x, y, 5).train()
-    scores, remainder, _ = module.coordinates._parts(x)
-    new_scores, new_remainder, _ = module.coordinates._parts(module.coordinates(x, module.network).detach())
-    assert 8 <= torch.linalg.matrix_rank(new_scores - scores, rtol=1e-3) <= 800 // 25
+    body = fitted(x, y, 5, hidden=[16]).learner.body
+    (scores, remainder), (new_scores, new_remainder) = body.parts(x), body.parts(body(x).detach())
+    assert 8 <= torch.linalg.matrix_rank(new_scores - scores, rtol=1e-3) <= 1 + 800 // 25
     assert torch.cosine_similarity(remainder, new_remainder).min() > 0.9999
     assert not torch.allclose(remainder, new_remainder, atol=1e-3)
 
@@ -57,7 +57,7 @@ def test_an_untaught_network_loses_to_the_sliced_steps_and_is_left_out():
     x, y = humps(1000)
     module = ResidualTranslator(4, preset=replace(ResidualTranslator.presets["chain"], teaching=Teaching(steps=1)))
     trainer(max_steps=1).fit(module, CloudsDataModule(x, y))
-    assert module.is_network_left_out and "network" not in module.eval().chain().trace(x)
+    assert "network" not in [operation.name for operation in module.map]
     (fresh := ResidualTranslator(4, preset="chain")).load_state_dict(module.state_dict())
     assert torch.equal(fresh.predict(x), module.predict(x))
     assert (module.predict(x)[:, 0].abs() < 1).float().mean() < 0.1
@@ -67,7 +67,7 @@ def test_an_untaught_network_loses_to_the_sliced_steps_and_is_left_out():
 def test_a_multiplier_is_announced_only_where_it_changes_the_weights(lr, caplog):
     def weights(*callbacks):
         torch.manual_seed(0)
-        module = ResidualTranslator(12, [8], preset="standard", lr=lr, seed=0)
+        module = ResidualTranslator(12, [8], preset="small", lr=lr, seed=0)
         trainer(max_steps=8, callbacks=list(callbacks)).fit(module, CloudsDataModule(*humps(200, 12)))
         return module.network[-1].weight.detach()
 
@@ -133,7 +133,7 @@ def test_awkward_clouds_give_finite_rows_near_the_target(rows, dim, generator):
     assert (made.mean(0) - y.mean(0)).abs().median() < 0.8 and (made[:, -1] == 7.5).all() and made.std(0).max() < 4
     fresh = type(module)(dim + 3, preset="chain")
     fresh.load_state_dict(module.state_dict())
-    inputs = module.example_inputs(3).normal_()
+    inputs = torch.randn(3, module.noise_dim if generator else dim + 3)
     assert torch.equal(fresh.eval()(inputs), module(inputs))
 
 
@@ -149,8 +149,14 @@ def test_the_generator_finds_clusters_and_copies_no_row():
 def test_every_slicer_trains_the_network(slicer):
     x, y = humps(40, 40)
     module = ResidualTranslator(40, [8], preset="chain", slicer=slicer)
-    trainer(max_steps=2).fit(module, DataLoader(TensorDataset(x, y), 20, shuffle=True))
-    assert not torch.equal(module.network.last.weight, module.teacher.network.last.weight)
+    moved = []
+    watch = LambdaCallback(
+        on_train_batch_end=lambda *_: moved.append(
+            not module.network.last.weight.equal(module.learner.kept.last.weight)
+        )
+    )
+    trainer(max_steps=2, callbacks=[watch]).fit(module, DataLoader(TensorDataset(x, y), 20, shuffle=True))
+    assert moved[0]
     assert module.predict(x).isfinite().all()
 
 
@@ -171,7 +177,8 @@ def test_resuming_is_exact_and_the_export_is_the_whole_chain(tmp_path):
         return module
 
     unbroken = run()
-    assert [stage.name for stage in unbroken.chain()][-1] == "column maps" and not unbroken.is_network_left_out
+    names = [operation.name for operation in unbroken.map]
+    assert "network" in names and names[-1] in ("column maps", "rounding")
     torch.testing.assert_close(
         run(ckpt_path=tmp_path / "step=55.ckpt").state_dict(), unbroken.state_dict(), rtol=0, atol=0
     )

@@ -41,11 +41,9 @@ def test_each_class_gets_its_own_rows(own):
 
 
 @pytest.mark.parametrize("preset", ["standard", "chain"])
-def test_a_preset_that_cannot_take_a_network_or_classes_refuses_by_name(preset):
+def test_a_preset_that_cannot_take_a_network_refuses_by_name(preset):
     with pytest.raises(ValueError, match=f"preset='{preset}' needs a network"):
         SWGenerator(16, preset=preset, noise_dim=2, network=nn.Sequential(nn.Linear(2, 16), nn.Unflatten(1, (4, 4))))
-    with pytest.raises(ValueError, match=f"preset='{preset}' cannot generate by class"):
-        SWGenerator(16, preset=preset, num_classes=2)
 
 
 def test_a_dict_of_labelled_loaders_is_read_whole_and_each_validation_loader_is_logged():
@@ -57,7 +55,7 @@ def test_a_dict_of_labelled_loaders_is_read_whole_and_each_validation_loader_is_
     checks = [DataLoader(TensorDataset(x[:200], y + shift), 200) for shift in (0, 5)]
     module = ResidualTranslator(3, [4], preset="standard")
     (fitter := trainer(max_steps=2, limit_val_batches=1, val_check_interval=2)).fit(module, loaders, checks)
-    torch.testing.assert_close(module.coordinates.target_centre, y.mean(0))
+    torch.testing.assert_close(module.learner.body.centres[0], x.mean(0))
     near, far = (fitter.callback_metrics[f"val_loss/dataloader_idx_{index}"] for index in range(2))
     assert far > 10 * near
 

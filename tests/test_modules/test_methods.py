@@ -5,13 +5,15 @@ from functools import cache
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
 from support import trainer
-from torch.nn.utils import parameters_to_vector
 from torch.utils.data import DataLoader, TensorDataset
 
 from sw_lightning import ResidualTranslator, SWGenerator
 from sw_lightning.datamodules import CloudsDataModule
-from sw_lightning.modules import GENERATOR_PRESETS, TRANSLATOR_PRESETS, Stopping, Teaching
+from sw_lightning.fitting import Learner, begin
+from sw_lightning.maps import Translation
+from sw_lightning.modules import TRANSLATOR_PRESETS, Stopping, Teaching
 from sw_lightning.stages import Batch
 
 PAPER, STANDARD = TRANSLATOR_PRESETS["paper"], TRANSLATOR_PRESETS["standard"]
@@ -19,14 +21,12 @@ X, Z = torch.randn(2, 400, 3, generator=torch.Generator().manual_seed(0))
 Y = (Z + 1.5 * torch.tanh(3 * Z)) * torch.tensor([1, 2, 4]) + 3
 WITHOUT = {
     "start": {"coordinates": PAPER.coordinates},
-    "generator's start": {"coordinates": GENERATOR_PRESETS["paper"].coordinates},
-    "units": PAPER.with_own_network,
-    "generator's units": GENERATOR_PRESETS["paper"].with_own_network,
     "layer norm": {"network": STANDARD.with_features["network"]},
     "batch norm": {"network": STANDARD.network},
     "spread at the start": {"network": PAPER.network},
     "teaching": {"teaching": None},
-    "refreshing": {"teaching": Teaching(keep=1.0)},
+    "smoothing": {"teaching": Teaching(smoothings=(0.5,))},
+    "features": {"features": 0},
     "blur": {"teaching": Teaching(blur=0.0)},
     "penalty": {"penalty": None},
     "momentum": {"momentum": 0.0},
@@ -38,22 +38,18 @@ WITHOUT = {
     "settings for features": {"with_features": {}},
 }
 PARTS = [
-    *((ResidualTranslator, "chain", part) for part in ("teaching", "refreshing", "blur", "momentum", "slices")),
+    *(
+        (ResidualTranslator, "chain", part)
+        for part in ("teaching", "smoothing", "features", "blur", "momentum", "slices")
+    ),
     *(
         (ResidualTranslator, "standard", part)
         for part in ("start", "layer norm", "penalty", "momentum", "slices", "validation")
     ),
     *((ResidualTranslator, "optimal", part) for part in ("penalty", "Adam", "slices", "validation")),
-    *((ResidualTranslator, preset, part) for preset in ("small", "paper") for part in ("units", "batch norm")),
-    *(
-        (SWGenerator, "standard", part)
-        for part in ("generator's start", "learned features", "settings for features", "wide noise")
-    ),
-    *(
-        (SWGenerator, preset, part)
-        for preset in ("small", "paper")
-        for part in ("generator's units", "spread at the start")
-    ),
+    *((ResidualTranslator, preset, part) for preset in ("small", "paper") for part in ("batch norm",)),
+    *((SWGenerator, "standard", part) for part in ("start", "learned features", "settings for features", "wide noise")),
+    *((SWGenerator, preset, part) for preset in ("small", "paper") for part in ("spread at the start",)),
 ]
 
 
@@ -62,8 +58,11 @@ def outputs(kind, preset, part=None):
     torch.manual_seed(0)
     x, y = X.repeat(1, 3) + torch.randn(400, 9), Y.repeat(1, 3) + torch.randn(400, 9)
     module = kind(9, [8, 8], preset=replace(kind.presets[preset], stand_in=(), **WITHOUT.get(part, {})), seed=0)
-    trainer(max_steps=4).fit(module, CloudsDataModule(None if kind is SWGenerator else x, y, batch_size=32))
-    return module.train()(module.example_inputs(5).normal_(generator=torch.Generator().manual_seed(0))).detach()
+    inputs, made = torch.randn(5, getattr(module, "noise_dim", 9), generator=torch.Generator().manual_seed(0)), []
+    watch = LambdaCallback(on_train_batch_end=lambda *_: made.append(module(inputs).detach()))
+    data = CloudsDataModule(None if kind is SWGenerator else x, y, batch_size=32)
+    trainer(max_steps=4, callbacks=[watch]).fit(module, data)
+    return made[2]  # before validation may turn the weights down
 
 
 @pytest.mark.parametrize(("kind", "preset", "part"), PARTS)
@@ -71,33 +70,28 @@ def test_taking_a_part_out_changes_the_trained_map(kind, preset, part):
     assert (outputs(kind, preset, part) - outputs(kind, preset)).abs().max() > 1e-5
 
 
-def test_the_chain_validates_a_running_mean_of_its_weights():
-    module = ResidualTranslator(3, [4], preset="chain", seed=0)
-    trainer(max_steps=8).fit(module, CloudsDataModule(X, Y, batch_size=32))
-    mean, live = (parameters_to_vector(one.parameters()) for one in (module.best_weights.mean, module.network))
-    assert 0 < (mean - live).norm() < 0.5 * live.norm()
+def started(preset, hidden):
+    """The loss's clouds as a function of a batch, and the learner, with nothing taught."""
+    learner = Learner(replace(TRANSLATOR_PRESETS[preset], teaching=None), Translation(3), hidden)
+    return begin(learner, Batch(X, Y), None).clouds, learner
 
 
 def test_the_standard_objective_is_whitened_sw_and_displacement():
-    module = ResidualTranslator(3, [4], preset="standard")
-    module.start_from(X, Y)
-    pair = module.train().clouds((X, Y))
+    clouds, learner = started("standard", [4])
+    pair = clouds(Batch(X, Y))
     torch.testing.assert_close(pair.y.var(0), torch.ones(3), atol=0.02, rtol=0)
     unit = (Y - Y.mean(0)).square().mean()
-    expected = 0.01 * ((module.predict(X) - Y.mean(0)) - (X - X.mean(0))).square().mean() / unit
+    expected = 0.01 * ((learner.map.predict(X) - Y.mean(0)) - (X - X.mean(0))).square().mean() / unit
     assert pair.penalty.item() == pytest.approx(expected.item(), rel=1e-4)
 
 
 def test_the_semi_dual_alone_moves_the_map_towards_the_optimal_one():
-    module, best = (
-        ResidualTranslator(3, [32, 32], preset="optimal"),
-        (X + 1.5 * torch.tanh(3 * X)) * torch.tensor([1, 2, 4]) + 3,
-    )
-    module.start_from(X, Y)
-    before, optimizer = (module(X) - best).square().mean().item(), torch.optim.Adam(module.network.parameters(), 1e-2)
+    (clouds, learner), best = started("optimal", [32, 32]), (X + 1.5 * torch.tanh(3 * X)) * torch.tensor([1, 2, 4]) + 3
+    module = learner.map
+    before, optimizer = (module(X) - best).square().mean().item(), torch.optim.Adam(module.parameters(), 1e-2)
     for _ in range(150):
         optimizer.zero_grad()
-        module.clouds((X, Y)).penalty.backward()
+        clouds(Batch(X, Y)).penalty.backward()
         optimizer.step()
     assert (module(X) - best).square().mean() < 0.75 * before
 
@@ -105,12 +99,12 @@ def test_the_semi_dual_alone_moves_the_map_towards_the_optimal_one():
 @pytest.mark.parametrize(("preset", "slicer", "kept"), [("standard", "sw", 0), ("standard", "learned", 1)])
 def test_a_slightly_worse_score_wins_only_where_gains_may_be_unseen(preset, slicer, kept):
     module, scores = ResidualTranslator(3, [4], preset=preset, slicer=slicer), iter([1.0, 1.1])
-    module.method = replace(
-        module.method, stopping=replace(module.method.stopping, measure=lambda *_: lambda rows: next(scores))
+    module.learner.method = replace(
+        module.method, stopping=replace(module.method.stopping, measure=lambda *_: next(scores))
     )
     trainer(max_steps=1).fit(module, CloudsDataModule(X, Y))
     assert (
-        module.kept_step == kept
+        module.learner.choices.kept_step == kept
         and (module.method.stopping == replace(Stopping(), measure=module.method.stopping.measure)) != kept
     )
 
@@ -128,9 +122,8 @@ def test_what_rows_of_weight_zero_hold_has_no_effect(preset):
 
 
 def test_the_semi_dual_counts_a_row_of_weight_two_twice():
-    module, weights = ResidualTranslator(3, [8], preset="optimal"), 1 + (Y[:, 0] > 3).long()
-    module.start_from(X, Y)
-    torch.nn.init.normal_(module.network.readout, std=0.1)
+    (clouds, learner), weights = started("optimal", [8]), 1 + (Y[:, 0] > 3).long()
+    torch.nn.init.normal_(learner.body.network.readout, std=0.1)
     weighted, repeated = Batch(X, Y, target_weights=weights.float()), Batch(X, Y.repeat_interleave(weights, 0))
-    torch.testing.assert_close(module.clouds(weighted).penalty, module.clouds(repeated).penalty)
-    assert not torch.isclose(module.clouds(weighted).penalty, module.clouds((X, Y)).penalty, rtol=0.01)
+    torch.testing.assert_close(clouds(weighted).penalty, clouds(repeated).penalty)
+    assert not torch.isclose(clouds(weighted).penalty, clouds(Batch(X, Y)).penalty, rtol=0.01)
