@@ -6,7 +6,7 @@ No other file knows that there are older formats.
 import json
 import re
 import zipfile
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ from torch import Tensor
 
 from sw_lightning._common.paths import FileName, first_line, naming
 
-FORMAT = 4
+FORMAT = 5
 CHECKPOINT_KEY = "sw_lightning"
 CONFIG = "config.yaml"
 SUMMARY = "summary.json"
@@ -35,6 +35,10 @@ def packed(value: object) -> Tensor:
 
 def unpacked(state: Tensor) -> Any:
     return json.loads(bytes(state.float().round().long().tolist()))
+
+
+def below(state: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    return {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
 
 
 class _LaterFormatError(ValueError):
@@ -119,6 +123,8 @@ def read_config(path: Path) -> tuple[str, dict[str, Any]] | None:
         implied["keep_luminance"] = False
     if version < 3 and recipe in ("translate", "generate"):
         implied |= {"kinds": ["none"], "demo": "gaussian"}
+    if version < 5 and recipe in ("translate", "generate"):
+        implied["effort"] = 1.0
     return recipe, implied | yaml.safe_load(text)
 
 
@@ -224,7 +230,27 @@ def _checkpoint_3_to_4(checkpoint: State) -> None:
         checkpoint["hyper_parameters"]["pair_by_name"] = False
 
 
-_CHECKPOINT_STEPS: list[Callable[[State], None]] = [_checkpoint_1_to_2, _checkpoint_2_to_3, _checkpoint_3_to_4]
+def _checkpoint_4_to_5(checkpoint: State) -> None:
+    """A translator or a generator goes on from the weights that it predicts with, so its optimiser starts afresh."""
+    saved = checkpoint[CHECKPOINT_KEY]
+    limits = saved.pop("limits", None)
+    seconds = saved.get("progress", {}).pop("seconds", {})
+    if saved.get("module") in ("ResidualTranslator", "SWGenerator"):
+        saved["seconds"] = seconds
+        saved["controller"]["guard"] |= {"limit": None, "window": [], "good": {}}
+        checkpoint["hyper_parameters"]["effort"] = 1
+        if "optimizer_states" in checkpoint:
+            checkpoint["optimizer_states"] = []
+        if limits is not None:
+            checkpoint["state_dict"]["limits"] = limits
+
+
+_CHECKPOINT_STEPS: list[Callable[[State], None]] = [
+    _checkpoint_1_to_2,
+    _checkpoint_2_to_3,
+    _checkpoint_3_to_4,
+    _checkpoint_4_to_5,
+]
 
 
 def migrate_checkpoint(checkpoint: State) -> None:
@@ -288,95 +314,168 @@ def migrate_loss_weights(state: State, prefix: str) -> None:
             state[key] = torch.cat([torch.tensor([saved["calls"]], dtype=torch.float64), *parts])
 
 
-def _rename(state: State, prefix: str, pattern: str, replacement: str) -> None:
-    for key in [key for key in state if key.startswith(prefix)]:
-        state[prefix + re.sub(pattern, replacement, key.removeprefix(prefix))] = state.pop(key)
+def _put(state: State, prefix: str, part: Mapping[str, Any]) -> None:
+    state.update({prefix + key: value for key, value in part.items()})
 
 
-def _rename_projections(state: State, prefix: str) -> None:
-    _rename(state, prefix, r"(^|subspace\.)inlet\b", r"\1project")
-    _rename(state, prefix, r"(^|subspace\.)outlet\b", r"\1lift")
+def _taken(state: State, prefix: str) -> dict[str, Any]:
+    """Remove all that is below ``prefix``, and return it under today's names."""
+    names = {"frame": "coordinates", "kept": "best_weights", "inlet": "project", "outlet": "lift"}
+    return {
+        ".".join(names.get(part, part) for part in key.removeprefix(prefix).split(".")): state.pop(key)
+        for key in [key for key in state if key.startswith(prefix)]
+    }
 
 
-def migrate_network_weights(state: State, prefix: str, expected: State) -> None:
-    """``expected`` is the ``state_dict`` of the translator or the generator that loads them."""
-    if f"{prefix}unit" in state:  # Formats 1 and 2 had no stages, and kept the paper's units outside the coordinates.
-        units = {name: state.pop(prefix + name) for name in ("unit", "centre", "input_unit") if prefix + name in state}
-        state.setdefault(f"{prefix}frame.fitted", ((units["unit"] != 1) | units["centre"].any()).float())
-        for name, value in units.items():
-            if f"{prefix}coordinates.{name}" in expected:
-                state[f"{prefix}frame.{name}"] = value
-        state[f"{prefix}before._extra_state"] = state[f"{prefix}after._extra_state"] = packed([])
-    if f"{prefix}frame.fitted" in state:
-        _rename_projections(state, f"{prefix}frame.")
-        _rename(state, prefix, r"^frame\.", "coordinates.")
-        _rename(state, prefix, r"^kept\.", "best_weights.")
-    if f"{prefix}teacher._extra_state" in expected and f"{prefix}teacher._extra_state" not in state:
-        # Before format 4 no network was taught, and these weights must not be taught over.
-        state.update(_renamed_copy(state, f"{prefix}network.", f"{prefix}teacher.network."))
-        state[f"{prefix}teacher._extra_state"] = torch.tensor([1, 0])
+class _Stored(NamedTuple):
+    """An operation. One of no ``kind`` is a stage of the user's."""
+
+    kind: str | None
+    tensors: State
+    arguments: Mapping[str, Any] = {}
+    name: str | None = None
 
 
-def _renamed_copy(state: State, old: str, new: str) -> State:
-    return {new + key: value for key, value in _below(state, old).items()}
+def _put_map(state: State, prefix: str, operations: Sequence[_Stored]) -> None:
+    for place, operation in enumerate(operations):
+        _put(state, f"{prefix}operations.{place}.", operation.tensors)
+    entries = [{"kind": one.kind, "arguments": dict(one.arguments), "name": one.name} for one in operations]
+    state[f"{prefix}_extra_state"] = packed(entries)
 
 
-def widths_of_untaught_chain(state: State, prefix: str) -> list[int] | None:
-    """The hidden widths, if these are weights of the "chain" of format 3, whose network was a plain perceptron."""
-    is_chain = any(f"{prefix}{owner}.bounds" in state for owner in ("frame", "coordinates"))
-    layers = [value for key, value in _below(state, f"{prefix}network.").items() if re.fullmatch(r"\d+\.weight", key)]
-    return [len(weight) for weight in layers if weight.ndim == 2][:-1] if is_chain and layers else None
+def migrate_model(state: State, prefix: str, settings: Mapping[str, Any], is_own_network: bool = False) -> None:
+    """Before format 5, a model was a network in its coordinates, between two chains of stages. It becomes one map.
+
+    Args:
+        state: Holds the weights of a translator or a generator below ``prefix``, and is changed in place.
+        prefix: Of their keys.
+        settings: The module's hyperparameters.
+        is_own_network: Whether the network is the user's.
+    """
+    if f"{prefix}learner._extra_state" in state or not below(state, f"{prefix}network."):
+        return
+    ours = ("before", "after", "network", "coordinates", "frame", "kept", "best_weights", "teacher")
+    old = {}
+    for part in ours:
+        name = {"frame": "coordinates", "kept": "best_weights"}.get(part, part)
+        # A network of the user's keeps its own names.
+        found = _taken(state, f"{prefix}{part}.") if part in ("before", "after", "coordinates", "frame") else {}
+        found |= {key: state.pop(f"{prefix}{part}.{key}") for key in below(state, f"{prefix}{part}.")}
+        _put(old, f"{name}.", found)
+    units = {name: state.pop(prefix + name) for name in ("unit", "centre", "input_unit") if prefix + name in state}
+    coordinates = below(old, "coordinates.")
+    if units and "units" not in coordinates:  # formats 1 and 2 kept the paper's units outside the coordinates
+        coordinates = {"fitted": (units["unit"] != 1) | units["centre"].any()} | ({} if is_own_network else units)
+    levels = [len(classes or ()) for classes in (settings.get("keep") or {}).values()]
+    before, after = (_operations(below(old, f"{name}."), levels) for name in ("before", "after"))
+    if (limits := state.pop(f"{prefix}limits", None)) is not None:
+        after.append(_Stored("Limits", {"limits": limits}))
+
+    kept_step = int(old["best_weights._extra_state"][0]) if "best_weights._extra_state" in old else -1
+    network = below(old, "best_weights.network." if kept_step >= 0 else "network.")
+    body = _body(coordinates, settings, is_own_network)
+    _put(body.tensors, "network.", network)
+    is_left_out = "teacher._extra_state" in old and bool(old["teacher._extra_state"][1])
+    _put_map(state, f"{prefix}learner.map.", [*before, *[body] * (not is_left_out), *after])
+    _put_map(state, f"{prefix}learner.aside.", [body] * is_left_out)
+    if "best_weights._extra_state" in old:
+        _put(state, f"{prefix}learner.kept.", network)
+    choices = {"start_length": len(before) if coordinates["fitted"] else None, "is_finished": True}
+    state[f"{prefix}learner._extra_state"] = packed(choices | {"kept_step": kept_step if kept_step >= 0 else None})
 
 
-# The stages of format 3, by what each held directly.
-_STAGES_OF_FORMAT_3 = {
-    "shift": "ShiftStage",
-    "centres matrix units": "GaussianStage",
-    "functions kinds least": "ColumnStage",
-    "directions knots subspace": "SlicedStage",
-    "laws scales subspace units": "SpreadStage",
-    "bounds factors means rest rest_scales roots shares subspace": "MixtureStage",
-    "alignment centres forced groups ratios subspace": "SharesStage",
-    "inner least out": "NormalScoresStage",
+def _body(old: State, settings: Mapping[str, Any], is_own_network: bool) -> _Stored:
+    """Each of the earlier kinds of coordinates is known by its keys."""
+    if "length" in old:
+        tensors = {name: value for name, value in old.items() if name not in ("fitted", "unit")}
+        return _Stored("Flow", tensors, {"passes": 4, "order": 1})
+    one = torch.ones(())
+    new = {"centres": torch.zeros(2), "units": torch.ones(2), "varies": one, "bounds": torch.empty(0)}
+    new |= {f"{name}.rest": one for name in ("start", "project", "lift", "view", "back")}
+    if "bounds" in old:
+        new |= {"centres": old["centre"].repeat(2, 1), "bounds": old["bounds"], "lift.core": old["lift"]}
+        new |= {"project.core": old["project"], "view.core": old["project"]}
+    elif "target_centre" in old:
+        new |= {key.replace("inverse.", "back."): value for key, value in old.items() if "." in key}
+        new["centres"] = torch.stack([old.get("source_centre", old["target_centre"]), old["target_centre"]])
+        new |= {"units": old["units"].repeat(2, 1), "varies": old["varies"]}
+        new |= {"start.core": old["start"]} if "start" in old else {}
+    elif "centre" in old:
+        new |= {"centres": old["centre"].repeat(2, 1), "units": old["unit"].repeat(2)}
+        new["project.rest"] = old["unit"] / old.get("input_unit", old["unit"])
+    classes = [settings["num_classes"]] if settings.get("num_classes") else []
+    of_noise = "noise_dim" in settings and "bounds" not in old
+    arguments = {"levels": classes, "of_noise": of_noise, "takes_labels": is_own_network and bool(classes)}
+    return _Stored("Residual", new, arguments)
+
+
+def migrate_map(state: State, prefix: str, levels: Sequence[int]) -> None:
+    """A chain of stages, from before format 5, becomes a map. ``levels`` are those of its kept columns."""
+    entries = state.get(f"{prefix}_extra_state")
+    if entries is not None and not below(state, f"{prefix}operations."):
+        _put_map(state, prefix, _operations(_taken(state, prefix), levels))
+
+
+def _operations(chain: State, levels: Sequence[int]) -> list[_Stored]:
+    if (flags := chain.get("_extra_state")) is None:
+        return []
+    if len(flags) and flags.max() > 1:
+        stages = [below(chain, f"stages.{place}.") for place in range(len(unpacked(flags)))]
+    else:
+        stages = _stages_of_format_3(chain)
+    return [operation for stage in stages for operation in _of_stage(stage, levels)]
+
+
+def _stages_of_format_3(chain: State) -> list[State]:
+    """It stored the whole tree of a preset's candidates, with a flag on those that were in use."""
+    stages = []
+    for place in chain["_extra_state"].nonzero()[:, 0].tolist():
+        stage = below(chain, f"stages.{place}.")
+        stages += _stages_of_format_3(below(stage, "choice.")) if "choice._extra_state" in stage else [stage]
+    return stages
+
+
+# The earlier stages that are operations as they stand, by what each held directly.
+_KINDS_OF_STAGE = {
+    "centres matrix units": "Affine",
+    "functions kinds least": "Quantiles",
+    "directions knots subspace": "SlicedSteps",
+    "alignment centres forced groups ratios subspace": "Shares",
 }
 
 
-def migrate_chain(state: State, prefix: str) -> None:
-    """Format 3 stored the tree of a preset's candidates, the losers too. It becomes the list of the fitted stages."""
-    flags = state.get(f"{prefix}_extra_state")
-    if flags is None or (len(flags) and flags.max() > 1):
-        return
-    old = {key.removeprefix(prefix): state.pop(key) for key in [key for key in state if key.startswith(prefix)]}
-    entries: list[dict[str, Any]] = []
-    for candidate, (in_use, stage) in enumerate(_candidates_of_format_3(old, True)):
-        if in_use:
-            state.update({f"{prefix}stages.{len(entries)}.{key}": value for key, value in stage.items()})
-            entries.append(_entry_of_format_3(stage) | {"candidate": candidate})
-    state[f"{prefix}_extra_state"] = packed(entries)
-    _rename_projections(state, prefix)
-
-
-def _below(state: State, prefix: str) -> State:
-    return {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
-
-
-def _candidates_of_format_3(chain: State, is_reached: bool) -> list[tuple[bool, State]]:
-    candidates = []
-    for index, in_use in enumerate(chain["_extra_state"].bool().tolist()):
-        stage = _below(chain, f"stages.{index}.")
-        if "choice._extra_state" in stage:
-            candidates += _candidates_of_format_3(_below(stage, "choice."), is_reached and in_use)
-        else:
-            candidates.append((is_reached and in_use, stage))
-    return candidates
-
-
-def _entry_of_format_3(stage: State) -> dict[str, Any]:
-    """A stage of no known kind is built by the plan, as the covariates' is, whose arguments were not stored."""
-    parts = {key.partition(".")[0] for key in stage}
-    kind = _STAGES_OF_FORMAT_3.get(" ".join(sorted(parts - {"into", "then"})))
-    arguments: dict[str, Any] = {"of_source": "into" in parts} if "inner" in parts else {}
-    for part, argument in (("inner", "make"), ("then", "then")):
-        if part in parts:
-            arguments[argument] = _entry_of_format_3(_below(stage, f"{part}."))["kind"]
-    return {"kind": None if None in arguments.values() else kind, "arguments": arguments}
+def _of_stage(stage: State, levels: Sequence[int]) -> list[_Stored]:
+    parts = " ".join(sorted({key.partition(".")[0] for key in stage} - {"into", "then"}))
+    largest = torch.finfo(torch.float32).max
+    if parts == "shift":
+        tensors = {"centres": torch.stack([0 * stage["shift"], stage["shift"]]), "units": torch.ones(2)}
+        return [_Stored("Affine", tensors | {"matrix.rest": torch.ones(())}, name="mean shift")]
+    if parts == "is_whole":
+        steps = stage["is_whole"]
+        return [
+            _Stored(
+                "Limits", {"limits": torch.stack([0 * steps - largest, 0 * steps + largest, steps])}, {}, "rounding"
+            )
+        ]
+    if parts == "ends slopes":
+        (low, high), slopes = stage["ends"], stage["slopes"]
+        reach = high - low
+        knots = [[low - reach, low, high, high + reach], [low - reach * slopes[0], low, high, high + reach * slopes[1]]]
+        tensors = {
+            "functions.knots": torch.stack([torch.stack(side, dim=1) for side in knots]),
+            "least": 0 * low - largest,
+        }
+        return [
+            _Stored("Quantiles", tensors | {"kinds": torch.stack([(slopes < 1).any(0).float(), 0 * low])}, {}, "tails")
+        ]
+    if parts == "laws scales subspace units":
+        radial = _Stored("Radial", {key: value for key, value in stage.items() if not key.startswith("then.")})
+        return [radial, *(_of_stage(then, levels) if (then := below(stage, "then.")) else [])]
+    if parts == "bounds factors means rest rest_scales roots shares subspace":
+        return [_Stored("Mixture", {key: value for key, value in stage.items() if key not in ("roots", "shares")})]
+    if parts == "inner least out":
+        tensors = {key: value for key, value in stage.items() if key not in ("inner.roots", "inner.shares")}
+        return [_Stored("NormalScores", tensors, {"of_source": "into.knots" in stage})]
+    if "class_shifts" in stage and "balance" in stage:
+        return [_Stored("Covariates", stage, {"levels": list(levels), "free": "shares.centres" in stage})]
+    return [_Stored(_KINDS_OF_STAGE.get(parts), stage)]

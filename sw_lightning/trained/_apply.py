@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 import torch
@@ -18,13 +18,11 @@ from sw_lightning._common.paths import FileName, split_key
 from sw_lightning.color import Look
 from sw_lightning.files import ColumnChoice, is_picture, is_table, picture_files, read_photo, read_pictures
 from sw_lightning.formats import StoredRun, open_run
+from sw_lightning.harmonize import HarmonizingMap
+from sw_lightning.maps import Generation, Translation
 from sw_lightning.pictures import Encoder, PCAEncoder, as_images, encode_pictures, wants_pictures, write_pictures
 from sw_lightning.tables import Encoded, FarRows, move_file, with_lists, write_rows, write_table
-from sw_lightning.trained._load import encoder_of, model_of, moved_by, mover_of, schema_of
-
-if TYPE_CHECKING:
-    from sw_lightning.modules import SWGenerator
-    from sw_lightning.trained._load import Mover
+from sw_lightning.trained._load import encoder_of, model_of, moved_by, schema_of
 
 _PICTURES_AT_ONCE = 32
 _SAMPLES_AT_ONCE = 8192
@@ -67,7 +65,7 @@ def apply(
     """
     saved = open_run(run)
     output = Path(output).expanduser()
-    model: Any = mover_of(saved) if saved.recipe in ("translate", "harmonize") else model_of(saved)
+    model: Any = model_of(saved)
     if saved.recipe in ("flow", "dataset-flow"):
         raise ValueError(f"a run of {saved.recipe} moves only its own points; train with translate to get a map")
     _check_arguments(saved.recipe, source, count, strength, keep_luminance)
@@ -97,7 +95,7 @@ def apply(
 class _Mover:
     """Moves chunks of rows a part of the way, and keeps count of those that lie far from the training rows."""
 
-    def __init__(self, model: Mover, strength: float) -> None:
+    def __init__(self, model: Translation | HarmonizingMap, strength: float) -> None:
         self.schema = schema_of(model)
         self.far_rows = FarRows(self.schema.ranges, self.schema.names)
         self._model = model
@@ -154,7 +152,7 @@ def _encoder(saved: StoredRun, output: Path, device: str) -> Encoder:
 
 
 def _generate(
-    saved: StoredRun, model: SWGenerator, output: Path, count: int, seed: int, raw_text: bool, bar: tqdm
+    saved: StoredRun, model: Generation, output: Path, count: int, seed: int, raw_text: bool, bar: tqdm
 ) -> int:
     generator = torch.Generator().manual_seed(seed)
     schema = schema_of(model)
@@ -172,7 +170,7 @@ def _generate(
         return write_table(output, frames, raw_text)
     if not wants_pictures(output):
         return write_rows(output, (chunk.numpy() for chunk in chunks()), model.columns)
-    encoder = _encoder(saved, output, str(model.device))
+    encoder = _encoder(saved, output, str(model.like.device))
     images = (
         image
         for chunk in chunks()

@@ -5,34 +5,31 @@ from __future__ import annotations
 import warnings
 from copy import deepcopy
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-from torch import nn
 
-from sw_lightning import modules
-from sw_lightning._common.modes import in_eval_mode
 from sw_lightning._common.paths import FileName, from_extra, replacing
 from sw_lightning.color import Look
 from sw_lightning.harmonize import HarmonizingMap
-
-if TYPE_CHECKING:
-    from sw_lightning.trained._load import Model
+from sw_lightning.maps import Covariates, Model
 
 
-def export(model: Model, path: FileName) -> None:
+def export(model: Any, path: FileName, with_context: bool = False) -> None:
     """Write a translator or generator as ``.pt2`` or ``.onnx``, or a colour look as a ``.cube`` lookup table.
 
     The network takes any number of float32 rows, with all scaling inside. A translator's input, "source", has the
     source's columns in their order. A generator's, "noise", is standard normal, of shape (rows, noise_dim).
-    A harmoniser also takes "batch", each row's place in ``schema.batches`` as int64. Kept columns are no input, and are
-    predicted from the rows.
+    A harmoniser also takes "batch", each row's place in ``schema.batches``, and a model with ``num_classes`` takes
+    "labels", both as int64. A translator's kept columns are predicted from the rows. ``with_context`` makes them an
+    input, "context", of shape (rows, kept columns): each is a number, its class's place in the schema, or NaN.
 
     Raises:
         ValueError: If the file's type does not suit the model, or ONNX is wanted without the ``onnx`` extra.
     """
     path = Path(path).expanduser()
-    if not isinstance(model, Look | modules.ResidualTranslator | modules.SWGenerator | HarmonizingMap):
+    model = getattr(model, "map", model)
+    if not isinstance(model, Look | Model | HarmonizingMap):
         raise ValueError("a flow moves only its own points, so it has no map to export; train with translate")
     suffixes = (".cube",) if isinstance(model, Look) else (".pt2", ".onnx")
     if path.suffix.lower() not in suffixes:
@@ -41,20 +38,19 @@ def export(model: Model, path: FileName) -> None:
         if isinstance(model, Look):
             partial.write_text(model.cube(), encoding="ascii")
         else:
-            _export_network(model, partial)
+            _export_network(model, partial, with_context)
 
 
-def _export_network(model: modules.ResidualTranslator | modules.SWGenerator | HarmonizingMap, path: Path) -> None:
-    if isinstance(model, HarmonizingMap):
-        whole: nn.Module = model
-        inputs = {"source": torch.zeros(4, model.dim), "batch": torch.zeros(4, dtype=torch.int64)}
+def _export_network(model: Model | HarmonizingMap, path: Path, with_context: bool) -> None:
+    forward = deepcopy(model).cpu().float().requires_grad_(False).eval()
+    if isinstance(forward, HarmonizingMap):
+        inputs = {"source": torch.zeros(4, forward.dim), "batch": torch.zeros(4, dtype=torch.int64)}
     else:
-        with in_eval_mode(model):
-            whole = model.chain()
-        inputs = {
-            "noise" if isinstance(model, modules.SWGenerator) else "source": model.example_inputs(4).cpu().float()
-        }
-    forward = deepcopy(whole).cpu().float().requires_grad_(False).eval()
+        inputs = forward.example_inputs(4)
+    if with_context:
+        if len(inputs) > 1 or not (kept := [one for one in forward if isinstance(one, Covariates)]):  # type: ignore[union-attr]
+            raise ValueError("only a translator with kept columns has a context; leave out --with-context")
+        inputs["context"] = torch.zeros(4, len(kept[0].levels))
     rows = torch.export.Dim("rows", max=2**40)  # torch 2.7 cannot export a slice with no bound on the rows
     example = tuple(inputs.values())
     shapes = tuple({0: rows} for _ in inputs)

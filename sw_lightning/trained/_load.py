@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from sw_lightning import modules
 from sw_lightning._common.paths import FileName
 from sw_lightning.color import Look
 from sw_lightning.formats import (
@@ -18,21 +18,21 @@ from sw_lightning.formats import (
     CONFIG,
     DECODER,
     StoredRun,
+    below,
+    migrate_model,
     open_run,
     read_checkpoint,
     read_config,
 )
 from sw_lightning.harmonize import HarmonizingMap
-from sw_lightning.modules import StoredChain
+from sw_lightning.maps import Generation, Model, Translation
 from sw_lightning.pictures import Encoder, PCAEncoder, pretrained_encoder
-from sw_lightning.slicers import Clouds, Slicer, slicer_names
 from sw_lightning.tables import Encoded, Schema
 
 if TYPE_CHECKING:
-    from sw_lightning.modules import DatasetFlow, Method, ParticleFlow, ResidualTranslator, SWGenerator
+    from sw_lightning.modules import DatasetFlow, Method, ParticleFlow
 
-    Model = ResidualTranslator | SWGenerator | Look | ParticleFlow | DatasetFlow | HarmonizingMap
-    Mover = ResidualTranslator | StoredChain | HarmonizingMap
+    Loaded = Translation | Generation | Look | ParticleFlow | DatasetFlow | HarmonizingMap
 
 _MODULES = {
     "translate": "ResidualTranslator",
@@ -43,7 +43,7 @@ _MODULES = {
 }
 
 
-def load(run: FileName, preset: Method | None = None) -> Model:
+def load(run: FileName, preset: Method | None = None) -> Loaded:
     """The model that a run's outputs came from, on the CPU and in eval mode. No code that the run names is imported.
 
     Args:
@@ -51,7 +51,7 @@ def load(run: FileName, preset: Method | None = None) -> Model:
         preset: The ``Method`` that it was trained with, if that is your own. Checkpoints hold no code.
 
     Returns:
-        A ``ResidualTranslator`` to ``predict`` with, an ``SWGenerator`` to ``sample`` from, a colour run's ``Look``,
+        A ``Translation`` to ``predict`` with, a ``Generation`` to ``sample`` from, a colour run's ``Look``,
         a ``HarmonizingMap``, or a flow with its ``particles``.
 
     Raises:
@@ -70,46 +70,58 @@ def _checkpoint_of(run: StoredRun) -> dict[str, Any]:
     return read_checkpoint(path)
 
 
-def mover_of(run: StoredRun) -> Mover:
-    """What moves rows, for a run of translate or harmonize."""
-    chain = StoredChain.of(_checkpoint_of(run)) if run.recipe == "translate" else None
-    return chain or cast("Mover", model_of(run))
-
-
-def model_of(run: StoredRun, preset: Method | None = None) -> Model:
+def model_of(run: StoredRun, preset: Method | None = None) -> Loaded:
     checkpoint = _checkpoint_of(run)
-    settings = dict(checkpoint["hyper_parameters"])
-    state = checkpoint["state_dict"]
+    settings, state, saved = (checkpoint[name] for name in ("hyper_parameters", "state_dict", CHECKPOINT_KEY))
     if run.recipe == "harmonize":
-        harmonizing = HarmonizingMap(Schema(**checkpoint[CHECKPOINT_KEY]["schema"]), settings["seed"])
+        harmonizing = HarmonizingMap(Schema(**saved["schema"]), settings["seed"])
         harmonizing.load_state_dict(state)
         return harmonizing.eval()
-    if settings.get("slicer", "sw").lower() not in slicer_names():
-        # Only training needs the user's slicer. Whether it had features shows in the network that it was given.
-        settings["slicer"] = Slicer() if "network.1.weight" in state else _WithFeatures()
-        state = {key: value for key, value in state.items() if not key.startswith("loss.")}
-    if preset is not None:
-        settings["preset"] = preset
-    with torch.random.fork_rng([]):
-        module = getattr(modules, _MODULES[run.recipe])(**settings)
-        module.on_load_checkpoint(checkpoint)
-        module.load_state_dict(state)
-    if run.recipe in ("translate", "generate"):
-        module.columns = module.columns or run.record.columns
+    if run.recipe in ("translate", "generate") and "preset" not in saved["own_objects"]:
+        model = (
+            Translation(settings["dim"])
+            if run.recipe == "translate"
+            else Generation(settings["dim"], settings["noise_dim"])
+        )
+        migrate_model(state, "", settings)
+        model.load_state_dict(below(state, "learner.map."))
+        model.columns, model.table_schema = saved["columns"] or run.record.columns, saved["schema"]
+        return model.eval()
+    module = module_of(run, preset)
     if run.recipe != "color":
-        return module.eval()
+        return getattr(module, "map", module)
     look = Look.fit(settings["source"], module.particles, module.source_weights, run.settings["smoothing"])
     return Look(look.moves, run.settings["strength"], run.settings["keep_luminance"])
 
 
-def schema_of(model: Mover | SWGenerator) -> Schema:
-    """A module that no estimator fitted knows only its columns' names."""
+def module_of(run: StoredRun, preset: Method | None = None) -> Any:
+    """The run's LightningModule, which can be trained further."""
+    checkpoint = _checkpoint_of(run)
+    settings = dict(checkpoint["hyper_parameters"]) | ({} if preset is None else {"preset": preset})
+    state = checkpoint["state_dict"]
+    slicers = import_module("sw_lightning.slicers")
+    if settings.get("slicer", "sw").lower() not in slicers.slicer_names():  # only training needs the user's slicer
+        settings["slicer"] = slicers.Slicer()
+        state = {key: value for key, value in state.items() if not key.startswith("loss.")}
+    with torch.random.fork_rng([]):
+        module = getattr(import_module("sw_lightning.modules"), _MODULES[run.recipe])(**settings)
+        module.on_load_checkpoint(checkpoint)
+        module.load_state_dict(state)
+    if run.recipe in ("translate", "generate"):
+        module.map.columns = module.map.columns or run.record.columns
+    return module.eval()
+
+
+def schema_of(model: Model | HarmonizingMap) -> Schema:
+    """A model that no estimator fitted knows only its columns' names."""
     if isinstance(model, HarmonizingMap):
         return model.schema
-    return replace(Schema(**model.table_schema) if model.table_schema else Schema(model.dim), columns=model.columns)
+    return replace(
+        Schema(**model.table_schema) if model.table_schema else Schema(model.dim or 0), columns=model.columns
+    )
 
 
-def moved_by(model: Mover, schema: Schema, rows: Encoded) -> Tensor:
+def moved_by(model: Translation | HarmonizingMap, schema: Schema, rows: Encoded) -> Tensor:
     """The moved features, shape (n, d). A missing value stays NaN."""
     if isinstance(model, HarmonizingMap):
         return model.move(rows)
@@ -129,8 +141,3 @@ def encoder_of(run: StoredRun, device: str = "cpu") -> Encoder | None:
     if data != run.folder and read_config(data / CONFIG):
         return encoder_of(open_run(data), device)
     return None
-
-
-class _WithFeatures(Slicer):
-    def features(self, points: Tensor, clouds: Clouds) -> Tensor | None:
-        return None

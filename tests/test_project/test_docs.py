@@ -12,7 +12,7 @@ from support import ROOT, command
 from sw_lightning.slicers import _registry
 
 PAGES = {page.relative_to(ROOT).as_posix(): page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]}
-RELEASE = "380ffee"
+RELEASE = "b5b9ef8"
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

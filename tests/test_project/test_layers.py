@@ -19,7 +19,9 @@ CORE = [
     "labelled",
     "metrics",
     "rates",
+    "maps",
     "stages",
+    "fitting",
     "modules",
     "files",
     "color",
@@ -86,3 +88,17 @@ def test_what_is_light_stays_light(before, statement, unwanted):
     script = f"import sys, {before}; known = {{*sys.modules}}; {statement}; print(*{{*sys.modules}} - known)"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
     assert loaded and not {*unwanted.split(), "sw_lightning.files", "sw_lightning.tables"} & set(loaded)
+
+
+@pytest.mark.parametrize("run", ["format-1/translate", "format-3/chain-generator", "format-4/taught"])
+def test_a_stored_model_runs_without_lightning_or_any_fitting_code(run):
+    uses = ["--count", "3"] if "generator" in run else ["--input", "rows.npy"]
+    script = (
+        "import sys, numpy, sw_lightning; from sw_lightning.recipes.apply_run import main\n"
+        "numpy.save('rows.npy', numpy.eye(sw_lightning.load(sys.argv[1]).dim))\n"
+        "main([*sys.argv[1:], '--output', 'made.npy']); print(*sys.modules)"
+    )
+    command = [sys.executable, "-c", script, ROOT / "tests/fixtures" / run, *uses]
+    loaded = set(subprocess.run(command, capture_output=True, text=True, check=True).stdout.split())
+    assert "sw_lightning.maps" in loaded
+    assert loaded & {"lightning", *(f"sw_lightning.{room}" for room in ("stages", "fitting", "modules"))} == set()

@@ -64,7 +64,7 @@ def test_the_rate_control_of_format_1_is_carried_over():
     old, module = torch.load(path, weights_only=True), ResidualTranslator.load_from_checkpoint(path, "cpu")
     new, progress = module.controller.state_dict(), old["sw_lightning"]["progress"]
     assert new["rule"]["network_curvature"] == progress["network_curvature"] and module.base_lr == progress["base_lr"]
-    assert new["guard"]["limit"] == old["sw_lightning"]["guard"]["limit"]
+    assert new["guard"]["rate_share"] == old["sw_lightning"]["guard"]["rate_share"]
     layer = old["state_dict"]["loss.slicer._extra_state"]["adam"]["layer"]
     assert torch.equal(module.loss.slicer._layer.weights.float(), layer.flatten())
 
@@ -74,9 +74,9 @@ def test_a_config_of_format_1_keeps_its_method():
     assert recipe("flow", "--config", FIXTURES / "format-1/flow/config.yaml")["settings"]["raw_units"]
     old = json.loads((FIXTURES / "format-1/generate/summary.json").read_text())
     new = recipe("generate", "--config", FIXTURES / "format-1/generate/config.yaml", out="again")
-    assert new["kept_step"] is None and (new["sw2"], new["sw2_floor"]) == pytest.approx(
-        (old["sw2"], old["sw2_floor"]), rel=1e-3
-    )
+    assert (new["kept_step"], new["settings"]["preset"]) == (None, old["settings"]["preset"])
+    assert new["sw2_floor"] == pytest.approx(old["sw2_floor"], rel=1e-3)
+    assert new["sw2"] == pytest.approx(old["sw2"], rel=0.25)  # its units now come from all rows, not from one batch
 
 
 def test_released_runs_on_tables_go_on_and_a_misread_is_named(capsys):
@@ -116,10 +116,9 @@ def test_other_translators_of_format_3_give_what_they_gave(name):
     rows = torch.from_numpy(np.load(MORE / "points.npz")[TRANSLATORS[name]][:8]).float()
     module, expected = load(MORE / name), np.load(MORE / "expected.npz")
     np.testing.assert_allclose(module.predict(rows), expected[name], rtol=1e-4, atol=1e-4)
-    bare = ResidualTranslator(**module.hparams)
+    bare = ResidualTranslator(**Translator.load(MORE / name).module_.hparams)
     bare.load_state_dict(torch.load(MORE / name / "checkpoints/last.ckpt", weights_only=True)["state_dict"])
-    # In training mode it uses the last weights, which validation may have turned down.
-    np.testing.assert_allclose(bare.train()(rows).detach(), expected[f"{name}-last"], rtol=1e-4, atol=1e-4)
+    np.testing.assert_allclose(bare.predict(rows), expected[name], rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("name", ["pictures", "color"])
@@ -147,10 +146,11 @@ def test_a_harmoniser_of_format_3_keeps_its_covariates_and_takes_a_new_batch():
 
 
 def test_stored_stages_do_not_depend_on_the_preset(monkeypatch):
-    module, rows = load(MORE / "learned"), torch.randn(5, 2)
+    module, rows = Translator.load(MORE / "learned").module_, torch.randn(5, 2)
     monkeypatch.setattr(ResidualTranslator, "presets", {"chain": replace(module.method, before=[], after=[])})
     (other := ResidualTranslator(**module.hparams)).load_state_dict(module.state_dict())
-    assert torch.equal(other.predict(rows), module.predict(rows)) and len(other.after.stages) == 1
+    assert torch.equal(other.predict(rows), module.predict(rows))
+    assert len(other.map.operations) == 3
 
 
 @pytest.mark.parametrize("name", ["taught", "sliced", "optimal", "harmonize", "generate"])
@@ -160,7 +160,7 @@ def test_runs_of_format_4_give_what_they_gave(name):
     if name == "generate":
         made = module(torch.eye(module.noise_dim)).detach()
     elif name == "taught":
-        assert not module.is_network_left_out
+        assert "network" in [operation.name for operation in module]
         made = module.predict(torch.eye(6))
     elif name == "harmonize":
         made = Harmonizer.load(folder / name).transform(pd.read_csv(folder / "labs.csv")[::20])[["x", "y", "z"]]
@@ -185,3 +185,15 @@ def test_each_further_operation_of_format_4_gives_what_it_gave(name):
     else:
         made = load(LATER / name).predict(np.load(LATER / f"{name}_source.npy")[:8])
     np.testing.assert_allclose(made, np.load(LATER / "expected.npz")[name], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["tail", "flow-generator", "kept"])
+def test_runs_of_format_4_resume_from_their_stored_network(name):
+    shutil.copytree(LATER, ".", dirs_exist_ok=True)
+    old = json.loads((LATER / name / "summary.json").read_text())
+    stored = (Synthesizer if "generator" in name else Translator).load(name).module_.learner.body
+    new = recipe(old["recipe"], "--resume", "--steps", old["steps"] + 2, out=name)
+    resumed = (Synthesizer if "generator" in name else Translator).load(name).module_.learner.body
+    assert new["steps"] == old["steps"] + 2
+    assert (resumed.passes, resumed.order) == (4, 1)
+    torch.testing.assert_close(resumed.network.first.weight, stored.network.first.weight, atol=0.05, rtol=0)
