@@ -9,6 +9,7 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 
 from sw_lightning._common.spawned import ReturnsResults
+from sw_lightning.modules import SWModule
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -60,18 +61,25 @@ def can_trace(trainer: Trainer, batches: int) -> bool:
     return batches > 0 or not getattr(trainer.strategy.model, "static_graph", False)
 
 
+def logged_step(trainer: Trainer) -> int:
+    """The axis of ``self.log``, where ``global_step`` counts each optimiser's updates. A flow counts its own."""
+    if isinstance(trainer.lightning_module, SWModule):
+        return trainer.global_step
+    return min(trainer.global_step, trainer.fit_loop.epoch_loop._batches_that_stepped + 1)
+
+
 def log_scalars(trainer: Trainer, scalars: Mapping[str, float]) -> None:
     """Write to every logger at the current step, and make the values available to other callbacks."""
     trainer.callback_metrics.update({name: torch.tensor(value) for name, value in scalars.items()})
     for logger in trainer.loggers:
-        logger.log_metrics(dict(scalars), step=trainer.global_step)
+        logger.log_metrics(dict(scalars), step=logged_step(trainer))
 
 
 def log_figure(trainer: Trainer, name: str, draw: Callable[[], "Figure"]) -> None:
     """Send a matplotlib figure to the loggers that take one. Without any, it is never drawn."""
     if trainer.is_global_zero:
         for writer in writers(trainer, "add_figure"):
-            writer.add_figure(name, draw(), trainer.global_step, close=False)
+            writer.add_figure(name, draw(), logged_step(trainer), close=False)
 
 
 def writers(trainer: Trainer, method: str) -> list[Any]:

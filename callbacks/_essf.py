@@ -232,7 +232,7 @@ class ESSFCallback(EitherCallback):
             batch,
             isinstance(pl_module, SWModule) or can_trace(trainer, watch.batches - self._first_batch),
         )
-        is_due = watch.batches >= watch.look_at and is_allowed
+        is_due = (watch.batches >= watch.look_at or strategy.wants_look) and is_allowed
         strategy.start_batch(begins_look := is_due and self._look_began is None)
         self._look_began = watch.batches if begins_look else self._look_began
         is_closing = self._last_step >= _LEAST_STEPS and self._last_step - trainer.global_step in _LAST_READINGS
@@ -301,11 +301,14 @@ class ESSFCallback(EitherCallback):
         strategy.end_batch(last=trainer.global_step == trainer.max_steps or trainer.should_stop)
         began = self._look_began
         if began is not None and (watch.batches + 1 - began >= _LONGEST_LOOK or strategy.has_seen_enough()):
-            self._announce(strategy, problem)
+            # A term may start late, so the lack of one is not announced at once.
+            if watch.has_terms or watch.uses_batch or problem or watch.batches >= _LONGEST_LOOK:
+                self._announce(strategy, problem)
             watch.plan_next_look(strategy.early_looks())
             self._look_began = None
         watch.batches = watch.batches + 1
-        watch.batch = None
+        if self._has_found is not None:  # until then, the verdict may need it
+            watch.batch = None
         if watch.batches == 1 or watch.batches % max(1, trainer.log_every_n_steps) == 0:  # type: ignore[attr-defined]
             self._log(trainer, strategy)
             if not self._drawn:
@@ -327,7 +330,7 @@ class ESSFCallback(EitherCallback):
         if (strategy := self._strategy) is None:
             return
         strategy.end_batch(last=True)
-        if self._look_began is not None:
+        if self._look_began is not None or self._has_found is None:
             self._announce(strategy, None)
         self._log(trainer, strategy)
         self._draw(trainer)

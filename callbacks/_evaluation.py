@@ -6,7 +6,7 @@ import os
 import random
 import time
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -175,8 +175,7 @@ class EvaluatingCallback(EitherCallback):
         Training's randomness is untouched.
         """
         module: Any = pl_module
-        latest = module.following_training() if isinstance(module, NetworkModule) else nullcontext()
-        with in_eval_mode(module), same_randomness(module.device, seed=0), _same_host_randomness(), latest:
+        with in_eval_mode(module), same_randomness(module.device, seed=0), _same_host_randomness():
             if self._maker is not None:
                 made = self._maker(module) if _takes_arguments(self._maker) else self._maker()
             elif self._source is not None:
@@ -263,6 +262,8 @@ class EvaluatingCallback(EitherCallback):
         x, y = (record.y, record.x) if record.y.requires_grad and not record.x.requires_grad else (record.x, record.y)
         if isinstance(pl_module, SWModule):
             x, y = pl_module.in_data_units(batch, x.detach(), y.detach())
+        if isinstance(pl_module, NetworkModule) and not self._has_started:  # by now it has fitted its start
+            x = pl_module.untranslated(batch, x)
         if self._seen and self._seen[-1][0].shape[-1] != x.shape[-1]:
             return
         earlier = self._seen if self._seen_at == self._batches - 1 else []

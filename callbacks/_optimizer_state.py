@@ -15,6 +15,7 @@ from sw_lightning._common.numerics import mean_variance, widest_float
 from sw_lightning._common.paths import first_line
 from sw_lightning.callbacks._terms import Operator, Term, gauss_newton, hessian, normalised_leaves
 from sw_lightning.rates import (
+    STABLE_FACTOR,
     WINDOW,
     CurvatureRate,
     DivergenceGuard,
@@ -47,6 +48,7 @@ class Findings:
         loss: The loss's value when it was.
         degree: The power of the data's scale that the loss grows with.
         spread: The data's variance, in units of the squared distance at the time.
+        weight: The loss over its first SW term.
     """
 
     kinds: list[str] = field(default_factory=list)
@@ -56,6 +58,7 @@ class Findings:
     degree: float = 2.0
     spread: float = 1.0
     problem: str | None = None
+    weight: float = 1.0
 
     def add(self, later: "Findings") -> None:
         """Take in another backward pass of the same update."""
@@ -67,6 +70,11 @@ class Findings:
             self.loss = later.loss
             self.degree = later.degree
             self.spread = later.spread
+            self.weight = later.weight
+
+
+def _parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [weight for group in getattr(optimizer, "param_groups", ()) for weight in group["params"]]
 
 
 class CurvatureProbe:
@@ -77,11 +85,12 @@ class CurvatureProbe:
 
     def __init__(self, optimizer: Optimizer, daring: bool) -> None:
         self._daring = daring
-        self._optimizer = innermost(optimizer)
+        # The optimiser inside a sharded one has only this rank's parameters.
+        self._optimizer = max(innermost(optimizer), optimizer, key=lambda one: len(_parameters_of(one)))
         self.vectors: dict[str, Sequence[Tensor]] = {}
 
     def parameters(self) -> list[Tensor]:
-        return [weight for group in self._optimizer.param_groups for weight in group["params"]]
+        return _parameters_of(self._optimizer)
 
     def has_gradients(self) -> bool:
         return any(weight.grad is not None and bool(weight.grad.any()) for weight in self.parameters())
@@ -111,6 +120,9 @@ class CurvatureProbe:
         found.has_others = bool(others.any())
         found.loss = losses.mean().item()
         found.spread = spreads.mean().item()
+        if reaching:
+            term = group.mean_over_ranks(reaching[0].record.value.detach().float().mean()).item()
+            found.weight = abs(found.loss / term) if term else 1.0
         found.curvature = largest if 0 < (largest := curvatures.max().item()) < math.inf else None
         return found
 
@@ -165,8 +177,6 @@ class CurvatureProbe:
         return value
 
 
-# A raised rate stays this far below the one at which a linear model would be on the edge of stability.
-_LIMIT_FACTOR = 0.7
 # Sorting softens the loss, so a rate may pass that edge if it decays at the end. The curvature here is never lowered.
 _AUTOMATIC_FACTOR = 2.6
 _WARM_UP = 30
@@ -224,7 +234,10 @@ class OptimizerState:
         self._top_rate, self._first_curvature, self._own_rate = 0.0, 0.0, self._unit_rate()
         self._guard = DivergenceGuard()
         self._raised = False
-        self._rule = CurvatureRate(_AUTOMATIC_FACTOR, momentum=self._setting("momentum"))
+        self.is_in_doubt = False
+        self._guarded_weight = 1.0
+        decays = self._is_scheduled or total_steps < math.inf
+        self._rule = CurvatureRate(_AUTOMATIC_FACTOR if decays else STABLE_FACTOR, momentum=self._setting("momentum"))
         self.controller = RateController(guard=self._guard if policy.automatic else None)
         if self.is_sgd:
             self.controller.attach(optimizer, self._observe, self._own_rate)
@@ -274,6 +287,7 @@ class OptimizerState:
             found.loss = pending.loss
             found.degree = pending.degree
             found.spread = pending.spread
+            found.weight = pending.weight
 
     def _observe(self) -> Observation:
         self.commit()
@@ -285,14 +299,14 @@ class OptimizerState:
                 self.controller.use(self._rule, WarmUpDecay(_WARM_UP, 0.0 if self._is_scheduled else _DECAY))
             self._rule.state.network_curvature = self._curvature_now(rising_only=False)
         elif factor is not None and not self._policy.automatic:
-            self.controller.multiplier = self._allowed(factor)
+            self.controller.multiplier = self.allowed(factor)
         self._raised |= self._is_guarded()
         if self._is_guarded() and self.loss is not None:
             self._show_guard(self.loss)
         self.updates += 1
         return Observation(self.updates - 1, self._total_steps)
 
-    def _allowed(self, factor: float) -> float:
+    def allowed(self, factor: float) -> float:
         found = self.found
         policy = self._policy
         if found.has_others:
@@ -304,7 +318,7 @@ class OptimizerState:
         if self.gave_up or found.curvature is None or not self._top_rate:
             return 1.0
         curvature = self._curvature_now(rising_only=True) + self._setting("weight_decay")
-        limit = _LIMIT_FACTOR * (1 - self._setting("momentum")) / curvature / self._top_rate
+        limit = STABLE_FACTOR * (1 - self._setting("momentum")) / curvature / self._top_rate
         fading = WarmUpDecay(warm_up=0).share(Observation(self.updates, self._total_steps)) ** 2
         return 1 + (min(factor, max(1.0, limit)) - 1) * (fading if limit < _MAYBE_TUNED else 1.0)
 
@@ -333,6 +347,7 @@ class OptimizerState:
             if not math.isfinite(first := group.mean_over_ranks(squared).item()):
                 return
             self._guard.start(first, first * self.found.spread, self._weights())
+            self._guarded_weight = self.found.weight
         self._guard.record(squared, self._weights)
 
     def review(self, last: bool) -> None:
@@ -341,6 +356,13 @@ class OptimizerState:
             self._raised and (last or self._guard.window_is_full or (self.loss is None and self.updates % WINDOW == 0))
         ):
             return
+        # The loss also grows if its weight does, as in a warm-up. Only a watched step can tell.
+        self.is_in_doubt = not (last or self.is_in_doubt) and self._guard.window_is_full and self._guard.has_grown
+        if self.is_in_doubt:
+            return
+        if self._guard.state.limit is not None and self.found.weight > self._guarded_weight > 0:
+            self._guard.state.limit *= (self.found.weight / self._guarded_weight) ** (2 / self.found.degree)
+            self._guarded_weight = self.found.weight
         self._raised, weights = False, self._weights()
         if not (self._guard.check(weights, self.updates) and self._guard.mend(weights, self.updates)):
             self.optimizer.state.clear()
@@ -354,6 +376,7 @@ class OptimizerState:
             "own": [self.updates, self.gave_up, self._top_rate, self._first_curvature],
             "eigenvectors": {name: list(vector) for name, vector in self.probe.vectors.items()},
             "own_rate": self._own_rate,
+            "guarded_weight": self._guarded_weight,
             "guard": vars(self._guard.state) | {"window": list(self._guard.state.window)},
         }
 
@@ -366,6 +389,7 @@ class OptimizerState:
         }
         # A plateau's scheduler lowers the optimiser's rate, and leaves no note of what it was.
         self._own_rate = state.get("own_rate", self._own_rate)
+        self._guarded_weight = state.get("guarded_weight", math.inf)
         if self.is_sgd:
             self.controller.attach(self.optimizer, self._observe, self._own_rate)
         vars(self._guard.state).update(state["guard"])

@@ -10,7 +10,7 @@ from torch import Tensor
 from sw_lightning._common.checks import Array, as_tensor
 from sw_lightning._common.figures import clouds_figure, labelled_grid, looks_like_images, principal_plane
 from sw_lightning._common.random import derived_generator
-from sw_lightning.callbacks._base import log_figure, writers
+from sw_lightning.callbacks._base import log_figure, logged_step, writers
 from sw_lightning.callbacks._evaluation import EvaluatingCallback, Maker, Schedule
 from sw_lightning.modules import SWGenerator
 
@@ -98,5 +98,5 @@ class SamplePictures(EvaluatingCallback):
         log_figure(trainer, "samples/clouds", lambda: self._scatter(shown))
         for writer in writers(trainer, "add_image"):
             if (images := self.images(trainer.lightning_module)) is not None:
-                writer.add_image("samples/images", images, trainer.global_step, dataformats="HWC")
+                writer.add_image("samples/images", images, logged_step(trainer), dataformats="HWC")
         return {}

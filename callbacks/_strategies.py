@@ -19,7 +19,7 @@ from sw_lightning.callbacks._terms import Term, reached_leaves, reported_term
 from sw_lightning.callbacks._watch import Watch, agreed_terms
 from sw_lightning.loss import LossRecord, SlicedWassersteinLoss
 from sw_lightning.modules import SWModule
-from sw_lightning.rates import CurvatureRate, innermost
+from sw_lightning.rates import innermost
 
 # A young network's curvature changes fastest.
 _EARLY_LOOKS = (10, 25)
@@ -33,12 +33,14 @@ class Strategy:
         traces: Whether a watched step is traced, to find terms that do not report themselves.
         watches_every_step: Whether it needs more than the callback's occasional looks.
         needs_curvature: Whether it will take second derivatives of a watched step.
+        wants_look: Whether the next step must be watched, though none is due.
     """
 
     applied: float | None = None
     traces = True
     watches_every_step = False
     needs_curvature = False
+    wants_look = False
 
     def __init__(self, watch: Watch, trainer: Trainer, held: Sequence[SlicedWassersteinLoss]) -> None:
         self.watch = watch
@@ -102,7 +104,9 @@ class OwnRate(Strategy):
 
     def start_batch(self, begins_look: bool) -> None:
         applies = is_sgd(self.trainer.optimizers[0]) and hasattr(self.module, "loss")
-        self.applied = self.module.controller.multiplier = self.watch.factor() if applies else 1.0
+        controller = self.module.controller
+        controller.multiplier = self.watch.factor() if applies else 1.0
+        self.applied = 1.0 if controller.rule is not None and controller.rule.is_effective else controller.multiplier
 
     def on_record(self, record: LossRecord) -> None:
         if self._measured(record) is not None:
@@ -110,7 +114,7 @@ class OwnRate(Strategy):
 
     def announce(self, has_found: bool, problem: str | None) -> None:
         optimizer = self.trainer.optimizers[0]
-        if has_found and isinstance(self.module.controller.rule, CurvatureRate):
+        if has_found and is_sgd(optimizer) and getattr(self.module.controller.rule, "is_effective", False):
             verdict.say_found(self.watch, "The learning rate comes from the measured curvature, and needs no factor.")
         elif has_found and is_sgd(optimizer):
             verdict.say_found(self.watch, f"The rate is multiplied by {self.watch.factor():.3g}.")
@@ -271,6 +275,7 @@ class ForeignModuleRate(Strategy):
         for state in self._optimizer_states:
             state.review(last)
         self.applied = self._leading().applied_factor
+        self.wants_look = any(state.is_in_doubt for state in self._optimizer_states)
 
     def _leading(self) -> OptimizerState:
         return max(self._optimizer_states, key=lambda state: (state.applied_factor != 1, bool(state.found.kinds)))

@@ -30,7 +30,7 @@ def left_alone(cause: str, factor: float) -> str:
 
 
 def action_on(state: OptimizerState, policy: Policy, factor: float) -> str:
-    applied = state.controller.multiplier
+    applied = 1.0 if policy.automatic else state.allowed(factor)
     problem = state.found.problem or "it is zero or not finite"
     if not state.is_sgd:
         return left_alone(f"{type(state.optimizer).__name__} is not SGD, and chooses its own step lengths", factor)

@@ -244,6 +244,8 @@ class Watch:
     def plan_next_look(self, early: Sequence[int]) -> None:
         dues = [estimate.due_at for estimate in self.estimates.by_kind.values() if estimate.due_at > self.batches]
         usual = self.batches + 1 if self.estimates.failed else min(dues, default=self._next())
+        if not (self.has_terms or self.uses_batch):  # a term may start late
+            usual = self.batches + min(1 + self.batches // 2, _INTERVAL)
         self.look_at = min([usual, *(look for look in early if look > self.batches)])
         self.estimates.failed = False
 
