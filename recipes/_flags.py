@@ -123,6 +123,7 @@ class Export(Flags):
     recipe = "export"
     run: str = flag(None, _RUN, positional=True)
     output: str = flag(None, "a .pt2 or .onnx file or, for a colour run, a .cube file", required=True)
+    with_context: bool = flag(False, "make a translator's kept columns a second input")
     overwrite: bool = flag(False, "replace --output")
 
 

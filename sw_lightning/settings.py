@@ -73,6 +73,7 @@ class NetworkSettings(LossSettings, ColumnChoice):
         p: The cost's order.
         root: Descend SW_p, and not SW_p^p.
         no_essf: Train without ``ESSFCallback``, so that a given ``lr`` is the raw learning rate.
+        effort: About that many times the arithmetic, spent on width and batch. None is 1 on CPUs, and more on GPUs.
         steps: The network's updates.
         batch_size: The global batch, over all devices.
         hidden: The network's hidden widths.
@@ -95,6 +96,7 @@ class NetworkSettings(LossSettings, ColumnChoice):
         "optimal moves rows least; small and paper are the paper's method",
         type=str,
     )
+    effort: float | None = flag(None, "multiplies the arithmetic, for a better map: 1 on CPUs, and more on GPUs")
     batch_size: int | None = flag(None, "the global batch, over all devices")
     hidden: Sequence[int] | None = flag(None, "the network's hidden widths", type=int, nargs="+")
     patience: int | None = flag(None, "stop after this many validations with no gain")

@@ -5,6 +5,7 @@ import io
 import json
 import math
 import os
+import shutil
 import tempfile
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -47,7 +48,9 @@ FOLDER_VARIABLE = "SW_LIGHTNING_RUN_FOLDER"
 """Lightning starts the other ranks with the same command line, and they find the first rank's folder here."""
 
 # Loggers and Lightning name these themselves, so they are claimed once they have appeared.
-_LOGS = ("tensorboard/events.out.tfevents.*", "*/hparams.yaml", "csv/metrics.csv", "checkpoints/hpc_ckpt_*.ckpt")
+_LOGS = ("tensorboard/events.out.tfevents.*", "[!.]*/hparams.yaml", "csv/metrics.csv", "checkpoints/hpc_ckpt_*.ckpt")
+# A finished run waits in this subfolder until the run that overwrites it has finished too.
+_REPLACED = ".replaced"
 _MODEL_FILES = (CONFIG, SUMMARY, CHECKPOINT, DECODER)
 
 
@@ -88,6 +91,7 @@ class Run:
         self._can_resume = resume is not None
         self._started = time.perf_counter()
         self._lock: FileLock | None = None
+        self._has_begun = False
         self._foreign_logs: set[str] = set()
 
         out = out or (None if is_first_rank() else os.environ.get(FOLDER_VARIABLE))
@@ -106,6 +110,17 @@ class Run:
             say(f"There is no run in {self.folder} to resume, so one is started.")
 
     def close(self) -> None:
+        replaced = self.folder / _REPLACED
+        if self._has_begun and replaced.exists():
+            if (self.folder / SUMMARY).exists():
+                shutil.rmtree(replaced)
+            elif (self.folder / CHECKPOINT).exists():
+                say(f"The run that this one overwrites is kept in {replaced}, until this one has finished.")
+            else:  # nothing of this run can be resumed
+                _remove(self._earlier_files(), self.folder)
+                _move([path for path in replaced.rglob("*") if path.is_file()], replaced, self.folder)
+                shutil.rmtree(replaced)
+        self._has_begun = False
         if self._lock is not None:
             self._lock.release()
 
@@ -162,12 +177,11 @@ class Run:
         earlier = [path for path in self._earlier_files() if path.name != RECORD]
         if self.resumed:
             self.record.written = list(dict.fromkeys(path.relative_to(self.folder).as_posix() for path in earlier))
+        elif self.folder / SUMMARY in earlier and not (self.folder / _REPLACED).exists():
+            _move(self._earlier_files(), self.folder, self.folder / _REPLACED)
         else:
-            for path in earlier:
-                path.unlink(missing_ok=True)
-            for subfolder in {path.parent for path in earlier} - {self.folder}:
-                with suppress(OSError):  # it still holds files of the user's
-                    subfolder.rmdir()
+            _remove(earlier, self.folder)
+        self._has_begun = True
         self._foreign_logs = self._logs() - set(self.record.written)
         self._save_record()
         self.save_text(CONFIG, config_text(self.recipe, self.settings))
@@ -270,6 +284,21 @@ class Run:
             # A summary marks a finished run, and describes the checkpoint that is being replaced.
             (self.folder / SUMMARY).unlink(missing_ok=True)
         self.claim_logs()
+
+
+def _move(paths: Sequence[Path], origin: Path, folder: Path) -> None:
+    for path in dict.fromkeys(paths):
+        (moved := folder / path.relative_to(origin)).parent.mkdir(parents=True, exist_ok=True)
+        path.replace(moved)
+    _remove(paths, origin)
+
+
+def _remove(paths: Sequence[Path], folder: Path) -> None:
+    for path in paths:
+        path.unlink(missing_ok=True)
+    for subfolder in {path.parent for path in paths} - {folder}:
+        with suppress(OSError):  # it still holds files of the user's
+            subfolder.rmdir()
 
 
 def summary_of(

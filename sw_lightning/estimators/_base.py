@@ -26,7 +26,7 @@ from sw_lightning.modules import Method
 from sw_lightning.reports import POINTS, Report
 from sw_lightning.slicers import Slicer, describe_slicer
 from sw_lightning.tables import Encoded, FarRows, Schema
-from sw_lightning.trained import model_of, schema_of
+from sw_lightning.trained import model_of, module_of, schema_of
 
 
 class Estimator(BaseEstimator):
@@ -43,7 +43,7 @@ class Estimator(BaseEstimator):
     @property
     def schema_(self) -> Schema:
         """The columns that it was fitted to."""
-        return schema_of(self.module_)
+        return schema_of(getattr(self.module_, "map", self.module_))
 
     def flags(self) -> dict[str, Any]:
         """The arguments as ``config.yaml`` holds them. Objects of the user's are only named."""
@@ -125,7 +125,7 @@ class Estimator(BaseEstimator):
         if preset is not None:
             settings["preset"] = preset
         estimator = cls(**settings)
-        estimator.module_ = model_of(run, preset)
+        estimator.module_ = (model_of if run.recipe == "harmonize" else module_of)(run, preset)
         estimator.summary_ = run.summary
         points = dict(np.load(run.folder / POINTS)) if (run.folder / POINTS).exists() else None
         estimator.report_ = Report.read(run.summary, points)

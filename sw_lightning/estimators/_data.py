@@ -126,7 +126,7 @@ class TrainingData:
         return self.splits["target"]
 
     def datamodule(self, **settings: Any) -> CloudsDataModule:
-        contexts = [self.context(side).train for side in self.splits] if self.schema.covariates else []
+        contexts = [self.context(side) for side in self.splits] if self.schema.covariates else []
         return CloudsDataModule(self.source, self.target, contexts=contexts, **settings)
 
     def context(self, side: str) -> Split:

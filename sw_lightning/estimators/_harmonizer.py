@@ -18,7 +18,15 @@ from sw_lightning._common.settings import ColumnChoice, converted, listed
 from sw_lightning._runs._run import summary_of
 from sw_lightning.estimators._base import Transformer, kind_of
 from sw_lightning.files import described, title_of
-from sw_lightning.harmonize import HarmonizingMap, batch_report, confounded
+from sw_lightning.harmonize import (
+    HarmonizingMap,
+    add_batch,
+    batch_report,
+    confounded,
+    fit_batches,
+    forget,
+    without_missing,
+)
 from sw_lightning.reports import POINTS
 from sw_lightning.settings import HarmonizerSettings
 from sw_lightning.tables import (
@@ -116,12 +124,12 @@ class Harmonizer(HarmonizerSettings, Transformer):
 
         module = HarmonizingMap(schema, self.seed)
         with self._leaving_no_trace():
-            points = module.without_missing(points, numbers, ~held)
+            points = without_missing(module, points, numbers, ~held)
             with tqdm(total=2 * (len(schema.batches) - 1), unit="fit", disable=not self.progress, delay=1) as bar:
-                module.fit(points[~held], numbers[~held], context[~held], reference, bar)
+                fit_batches(module, points[~held], numbers[~held], context[~held], reference, bar)
             self.report_ = batch_report(module, points, numbers, context, classes, held, reference, notes)
             if harms := self.report_.worse_than.get("start"):
-                module.forget(points[~held], context[~held])
+                forget(module, points[~held], context[~held])
                 notes.append(
                     f"The fitted map was worse than doing nothing, in {' and '.join(harms)}, so rows are left as they "
                     "are. If the batches hold different groups, name their column with --keep."
@@ -172,6 +180,6 @@ class Harmonizer(HarmonizerSettings, Transformer):
         added = [name for name in classes_of(cells) if encoded([name], schema.batches).isnan()]
         numbers = replace(schema, batches=[*schema.batches, *added]).batch_numbers(cells, len(points))
         for number, name in enumerate(added, len(schema.batches)):
-            self.module_.add(name, points[numbers == number], context[numbers == number])
+            add_batch(self.module_, name, points[numbers == number], context[numbers == number])
             self.summary_["batches"][name] = int((numbers == number).sum())
         return self

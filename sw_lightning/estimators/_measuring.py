@@ -1,6 +1,7 @@
-"""Measuring a trained chain on held-out rows, beside closed forms."""
+"""Measuring a trained map on held-out rows, beside closed forms."""
 
 from collections.abc import Mapping
+from copy import deepcopy
 
 import numpy as np
 import torch
@@ -12,10 +13,11 @@ from sw_lightning._common.progress import tracked
 from sw_lightning._common.random import derived_generator, sample_rows, seeded
 from sw_lightning.comparison import with_classes
 from sw_lightning.estimators._data import TrainingData
+from sw_lightning.fitting import FLOW_MATCHING, Learner
+from sw_lightning.maps import Body, Flow, Residual, Subspace
 from sw_lightning.metrics import Quality, apart, baselines, c2st, column_errors, kept_share, quality
-from sw_lightning.modules import ResidualTranslator, SWGenerator
 from sw_lightning.reports import Report, StageResult, before_and_after
-from sw_lightning.stages import Batch, SharesStage, SlicedMap, far_values, thinning, unlike_planes
+from sw_lightning.stages import Batch, SlicedMap, far_values, fit_shares, thinning, unlike_planes
 from sw_lightning.tables import drawn_classes
 
 # Maps that are the same still differ by this many deviations, which can move a classifier's accuracy.
@@ -30,18 +32,17 @@ _NEARER = 1 / 3
 _COPY_MARGIN = 0.05
 
 
-def measured(data: TrainingData, module: ResidualTranslator | SWGenerator) -> Report:
-    """The report of a trained module in eval mode. Nothing here was fitted to the held-out target."""
+def measured(data: TrainingData, learner: Learner) -> Report:
+    """The report of a trained map in eval mode. Nothing here was fitted to the held-out target."""
     target = data.target.held_out
-    held = _held_out(data, module)
+    held = _held_out(data, learner)
+    device = held.source.device
     inputs = held.source.cpu()
-    traced = {name: rows.cpu() for name, rows in module.chain().trace(held.source, held.source_context).items()}
-    *_, outputs = traced.values()
-    if module.kept_step == 0:
-        traced.pop("network", None)
-    lines = {"model": outputs, **_baselines(data, module, held)}
+    traced = _traced(learner, held)
+    outputs = learner.map(held.source, held.source_context).cpu()
+    lines = {"model": outputs, **_baselines(data, learner, held)}
 
-    notes = data.notes + _far_value_notes(data, bool(module.method.before))
+    notes = data.notes + _far_value_notes(data, bool(learner.method.validation))
     if data.missing:
         notes.append(
             "Missing values in the held-out rows were filled, from the rest of each row, to measure these figures."
@@ -49,7 +50,7 @@ def measured(data: TrainingData, module: ResidualTranslator | SWGenerator) -> Re
     checks: dict[str, float] = {}
     if data.source is None:
         checks = _generator_checks(data, outputs, notes)
-    weighted = module.before.advance(held)
+    weighted = learner.start.advance(held)
     ours = torch.ones(len(outputs), dtype=torch.bool)
     theirs = torch.ones(len(target), dtype=torch.bool)
     real_rows = lines.pop("real_rows")
@@ -60,7 +61,7 @@ def measured(data: TrainingData, module: ResidualTranslator | SWGenerator) -> Re
         if data.schema.covariates:
             real_rows = real_rows[:0]
         else:
-            real = module.before.advance(Batch(inputs[:2], real_rows).each(lambda part: part.to(module.device)))
+            real = learner.start.advance(Batch(inputs[:2], real_rows).like(learner.map.like))
             real_rows = real_rows[thinning(real.shares()[1]).cpu()]
     elif data.source is not None:
         notes += _unequal_share_notes(Batch(data.source.train, data.target.train))
@@ -71,30 +72,50 @@ def measured(data: TrainingData, module: ResidualTranslator | SWGenerator) -> Re
         for other, line in known:
             if ((other - rows).abs() <= _ROUNDING * target.std(0, correction=0)).all():
                 return line
-        known.append((rows, quality(rows[ours], target[theirs], data.source and inputs[ours], brief=brief)))
+        known.append(
+            (rows, quality(rows[ours], target[theirs], data.source and inputs[ours], brief=brief, device=device))
+        )
         return known[-1][1]
 
     qualities = {name: measure(rows) for name, rows in tracked("report", lines.items())}
     if len(real_rows):
-        qualities["real_rows"] = quality(real_rows[: int(ours.sum())], target[theirs])
-    after = {name: measure(clipped(rows, module.limits), True) for name, rows in tracked("stages", traced.items())}
-    stages = [StageResult(name, round(seconds, 1), after.get(name)) for name, seconds in module.stage_seconds.items()]
-    points = _who_changed(data, lines, qualities) or _plain_points(data, lines["gaussian_map"], outputs)
+        qualities["real_rows"] = quality(real_rows[: int(ours.sum())], target[theirs], device=device)
+    after = {name: measure(clipped(rows, learner.limits), True) for name, rows in tracked("stages", traced.items())}
+    stages = [StageResult(name, round(seconds, 1), after.get(name)) for name, seconds in learner.seconds.items()]
+    stages.sort(key=lambda stage: list(after).index(stage.name) if stage.name in after else len(after))
+    points = _who_changed(data, lines, qualities) or _plain_points(data, lines["gaussian_map"], outputs, learner.body)
     worst = int(column_errors(outputs[ours], target[theirs]).argmax())
-    return Report(qualities, stages, data.schema.names[worst], module.kept_step, notes, points, checks)
+    return Report(qualities, stages, data.schema.names[worst], learner.choices.kept_step, notes, points, checks)
 
 
-def _held_out(data: TrainingData, module: ResidualTranslator | SWGenerator) -> Batch:
+def _traced(learner: Learner, held: Batch) -> dict[str, Tensor]:
+    """The rows after each phase that was kept, by its name."""
+    traced = {}
+    for operation in learner.map:
+        if isinstance(operation, Residual) and learner.method.start_name:
+            start = operation.unmoved(operation.standard(held.source, 0))
+            traced[learner.method.start_name] = operation.centres[1] + start * operation.units[1] * operation.varies
+        if isinstance(operation, Flow) and learner.whitening is not None:
+            taught = deepcopy(operation)
+            taught.network = learner.kept  # type: ignore[assignment]
+            traced[FLOW_MATCHING] = taught.advance(held).source
+        held = operation.advance(held)
+        if not (isinstance(operation, Body) and learner.choices.kept_step == 0):
+            traced[operation.name] = held.source
+    return {name: rows.cpu() for name, rows in traced.items() if name in learner.seconds}
+
+
+def _held_out(data: TrainingData, learner: Learner) -> Batch:
     target = data.target.held_out
     if data.source is None:
-        inputs = torch.randn(len(target), module.example_inputs().shape[1], generator=torch.Generator().manual_seed(0))
+        inputs = torch.randn(len(target), learner.map.noise_dim, generator=torch.Generator().manual_seed(0))
     else:
         inputs = data.source.held_out
     contexts = [data.context(side).held_out for side in data.splits] if data.schema.covariates else []
-    return Batch(inputs, target, None, None, *contexts).each(lambda part: part.to(module.device))
+    return Batch(inputs, target, None, None, *contexts).like(learner.map.like)
 
 
-def _baselines(data: TrainingData, module: ResidualTranslator | SWGenerator, held: Batch) -> dict[str, Tensor]:
+def _baselines(data: TrainingData, learner: Learner, held: Batch) -> dict[str, Tensor]:
     """They are rounded and bounded as the model is, or that alone would put it ahead."""
     source = data.source and data.source.train
     inputs = held.source.cpu()
@@ -102,20 +123,24 @@ def _baselines(data: TrainingData, module: ResidualTranslator | SWGenerator, hel
     unchanged = {"real_rows": lines.pop("real_rows")}
     if source is not None:
         unchanged["start"] = inputs
-    if module.without_network is not None:
-        lines["sliced_map"] = module.without_network.to(module.device)(held.source, held.source_context).cpu()
+    if learner.method.stand_in:
+        rival = learner.map if learner.is_network_left_out else learner.start + learner.aside
+        lines["sliced_map"] = rival(held.source, held.source_context).cpu()
     elif source is not None:
         lines["sliced_map"] = SlicedMap(source, data.target.train)(inputs)
-    return {name: clipped(rows, module.limits) for name, rows in lines.items()} | unchanged
+    return {name: clipped(rows, learner.limits) for name, rows in lines.items()} | unchanged
 
 
-def _plain_points(data: TrainingData, before: Tensor, outputs: Tensor) -> dict[str, np.ndarray]:
+def _plain_points(data: TrainingData, before: Tensor, outputs: Tensor, body: Body) -> dict[str, np.ndarray]:
     """The first plane is the principal one. The others show what the Gaussian map, ``before``, does not match."""
     target = data.target.held_out
     clouds = {"Gaussian map": before, "generated" if data.source is None else "translated": outputs, "target": target}
     planes = [principal_plane(*(split.held_out for split in data.splits.values()))]
     if target.shape[1] > 2:
-        planes += unlike_planes(before, data.target.train)
+        found = None
+        if isinstance(body, Flow):
+            found = Subspace(centre=body.centre, project=body.project[:, body.costs[:-1] > 0]).cpu().float()
+        planes += unlike_planes(before, data.target.train, found)
     clouds = clouds if data.source is None else {"source": data.source.held_out} | clouds
     return {name: (thinned(rows) @ torch.cat(planes, dim=1)).numpy() for name, rows in clouds.items()}
 
@@ -144,7 +169,7 @@ def _unequal_share_notes(rows: Batch) -> list[str]:
     if min(len(rows.source), len(rows.target)) < _LEAST_CLUSTERED_ROWS:
         return []
     with seeded("shares"):
-        (stage := SharesStage()).fit(rows.without_far_values(), None)
+        stage = fit_shares(rows.sample(5000).without_far_values())
     if stage.forced < _FORCED_FRACTION + (1 / len(rows.source) + 1 / len(rows.target)) ** 0.5:
         return []
     return [

@@ -1,5 +1,6 @@
 """The estimators that train a network: their job, from rows to a report."""
 
+import math
 import time
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -19,7 +20,7 @@ from sw_lightning._common.modes import in_eval_mode
 from sw_lightning._common.names import is_frame
 from sw_lightning._common.progress import showing_progress
 from sw_lightning._common.settings import converted
-from sw_lightning._runs._arguments import check_fits, loss_arguments, optimizer_arguments
+from sw_lightning._runs._arguments import check_fits, chosen_device, loss_arguments, optimizer_arguments
 from sw_lightning._runs._cluster import is_launched
 from sw_lightning._runs._messages import is_first_rank, say
 from sw_lightning._runs._run import Run, summary_of
@@ -45,21 +46,26 @@ class NetworkEstimator(NetworkSettings, Estimator):
     module_type: ClassVar[Any]
     picture = "clouds.png"
 
-    def _method(self) -> Method:
+    def _method(self, rows: float = math.inf) -> Method:
+        """With its effort, for that many training rows in the smaller cloud."""
         method = self.module_type.method_for(self.preset)
         slicer = loss_arguments(self).get("slicer", method.slicer)
         options = self.slicer_options if isinstance(slicer, str) else None
-        return method.for_slicer(make_slicer(slicer, **options or {}))
+        return method.for_slicer(make_slicer(slicer, **options or {})).with_effort(self._effort(), rows)
 
-    def resolve_defaults(self) -> Self:
-        """An unfitted copy, in which the preset has filled in all that was left to it."""
+    def _effort(self) -> float:
+        default = self.module_type.method_for(self.preset).default_effort(chosen_device(self), self.ranks)
+        return default if self.effort is None else self.effort
+
+    def resolve_defaults(self, rows: float = math.inf, dim: int | None = None) -> Self:
+        """An unfitted copy, in which the preset has filled in all that was left to it, for data of that size."""
         resolved = clone(self)
-        method = self._method()
+        method = self._method(rows)
         if not isinstance(self.preset, Method):
             resolved.preset = method.name
-        defaults: dict[str, Any] = {"slicer": method.slicer, "batch_size": method.batch_size}
-        if not callable(method.hidden):
-            defaults["hidden"] = method.hidden
+        defaults: dict[str, Any] = {"slicer": method.slicer, "batch_size": method.batch_size, "effort": self._effort()}
+        if dim is not None or not callable(method.hidden):
+            defaults["hidden"] = method.hidden_widths(dim or 0)
         # Where validation rows decide, no number stands in the settings: a given one would be obeyed.
         if method.stopping.patience is None:
             defaults["steps"] = method.steps
@@ -77,13 +83,13 @@ class NetworkEstimator(NetworkSettings, Estimator):
 
         It seeds torch. ``arguments`` go to the module, and replace the estimator's.
         """
-        resolved: Any = self.resolve_defaults()
-        hidden = self._method().hidden_widths(dim) if resolved.hidden is None else resolved.hidden
+        resolved: Any = self.resolve_defaults(dim=dim)
+        hidden = resolved.hidden
         widths = [dim, *hidden, dim]
         check_fits(f"--hidden {list(hidden)}", 4 * sum(a * b for a, b in pairwise(widths)))
         check_fits(f"--batch-size {resolved.batch_size}", 4 * resolved.batch_size // self.ranks * sum(widths[1:]))
         settings = loss_arguments(resolved) | optimizer_arguments(resolved, nesterov=True) | self._module_arguments()
-        settings |= {"preset": resolved.preset, "patience": self.patience}
+        settings |= {"preset": resolved.preset, "patience": self.patience, "effort": resolved.effort}
         if resolved.steps is None and self.patience is None:
             settings["patience"] = self._method().stopping.patience
         if self.optimizer and self.lr == "auto":
@@ -122,7 +128,9 @@ class NetworkEstimator(NetworkSettings, Estimator):
         """
         resolved = clone(self)
         resolve_devices(resolved, follows_launcher=not has_group)
-        resolved = resolved.resolve_defaults()
+        resolved = resolved.resolve_defaults(min(len(split.train) for split in data.splits.values()), data.schema.dim)
+        if resolved._method().gpu_effort != 1:
+            say(f"The effort is {resolved.effort:g}. A higher --effort takes longer, for a better map.")
         if run is not None:
             run.settings |= resolved.flags()
         steps = converted(resolved, TrainerSettings, steps=resolved.steps or self._method().steps)
@@ -130,9 +138,8 @@ class NetworkEstimator(NetworkSettings, Estimator):
         with self._leaving_no_trace():
             covariates = {"keep": data.schema.covariates} if data.schema.covariates else {}
             module = resolved.build_module(data.schema.dim, **covariates)
-            module.columns = data.schema.columns
-            module.limits = data.schema.limits
-            module.table_schema = asdict(data.schema)
+            module.map.columns, module.map.table_schema = data.schema.columns, asdict(data.schema)
+            module.learner.limits = data.schema.limits
             rows = data.source and data.source.held_out, data.target.held_out, data.target.train
             monitor = DistanceMonitor(*rows, every_n_epochs=1)
             callbacks = [monitor, *callbacks] if self.no_essf else [ESSFCallback(), monitor, *callbacks]
@@ -148,13 +155,13 @@ class NetworkEstimator(NetworkSettings, Estimator):
             if not is_first_rank():
                 return resolved.flags(), {}
             if trainer.global_step < trainer.max_steps:
-                say(f"Stopped at step {trainer.global_step}, as validation had stopped improving.")
+                say(f"Stopped at step {trainer.global_step}, as the validation rows promised no more gain.")
             results = {"demo_data": data.is_demo, "kinds": data.schema.all_kinds, **rate_results(module, trainer)}
             started = time.perf_counter()
             results |= monitor.measure(module)
             with in_eval_mode(module), showing_progress(self.progress):
-                self.report_ = measured(data, module)
-            results["phase_seconds"] = module.stage_seconds | {"report": time.perf_counter() - started}
+                self.report_ = measured(data, module.learner)
+            results["phase_seconds"] = module.learner.seconds | {"report": time.perf_counter() - started}
             for logger in trainer.loggers:
                 self.report_.log(logger, trainer.global_step)
         return resolved.flags(), results | self.report_.summary()
@@ -197,7 +204,7 @@ class Translator(TranslatorSettings, Transformer, NetworkEstimator):
     def transform(self, rows: Points) -> Any:
         """Translate rows (n, d). They come back as the same kind, and a DataFrame keeps its index and other columns."""
         encoded = self._encoded(rows := self._in_fitted_order(rows))
-        return self.schema_.decode(moved_by(self.module_, self.schema_, encoded), encoded, rows)
+        return self.schema_.decode(moved_by(self.module_.map, self.schema_, encoded), encoded, rows)
 
     def _module_arguments(self) -> dict[str, Any]:
         return {"shares": self.shares}
@@ -219,10 +226,10 @@ class Synthesizer(SynthesizerSettings, NetworkEstimator):
         """Train on an array, a tensor, a DataFrame or a file of shape (m, d), and measure on held-out rows."""
         return self._fit(rows if isinstance(rows, CloudsDataModule) else {"target": rows})
 
-    def resolve_defaults(self) -> Self:
+    def resolve_defaults(self, rows: float = math.inf, dim: int | None = None) -> Self:
         check_count("--samples", self.samples)
         check_fits(f"--samples {self.samples}", 16 * self.samples)
-        return super().resolve_defaults()
+        return super().resolve_defaults(rows, dim)
 
     def sample(self, count: int, seed: int | None = None) -> Any:
         """Draw ``count`` rows, as the kind that was fitted to. A file with named columns gives a DataFrame.

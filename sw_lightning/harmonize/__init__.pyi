@@ -1,5 +1,9 @@
 """One map for each batch, which brings them all to a common centre, and its report."""
 
+from ._fitting import add_batch as add_batch
+from ._fitting import fit_batches as fit_batches
+from ._fitting import forget as forget
+from ._fitting import without_missing as without_missing
 from ._map import HarmonizingMap
 from ._report import batch_report as batch_report
 from ._report import confounded as confounded

@@ -2,7 +2,6 @@
 
 import statistics
 from collections.abc import Sequence
-from typing import cast
 
 import torch
 from torch import Tensor
@@ -13,7 +12,6 @@ from sw_lightning._common.random import derived_generator, sample_rows
 from sw_lightning.harmonize._map import HarmonizingMap
 from sw_lightning.metrics import Quality, apart, batch_share, kept_share
 from sw_lightning.reports import Report, before_and_after
-from sw_lightning.stages import Chain
 from sw_lightning.tables import Schema
 from sw_lightning.transport import GaussianMap
 
@@ -59,10 +57,7 @@ def batch_report(
     unmoved = [
         name
         for number, name in enumerate(schema.batches)
-        if not cast(Chain, module.chains[number]).stages
-        and number != module.anchor
-        and name not in tiny
-        and module.anchor >= 0
+        if not module.chains[number].operations and number != module.anchor and name not in tiny and module.anchor >= 0
     ]
     notes = list(notes)
     if tiny:

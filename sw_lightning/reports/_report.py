@@ -35,6 +35,7 @@ _SHOWN_ROWS = 2000
 _TABLES = {
     "On held-out rows": [
         ("C2ST, 50% is best", "c2st", ".1%"),
+        ("network", "c2st_network", ".1%"),
         ("components", "c2st_components", ".1%"),
         ("columns", "c2st_columns", ".1%"),
         ("W2", "w2", ".4g"),
@@ -103,6 +104,10 @@ class Report:
             return "\n".join([*lines, "No rows were held out, so nothing was measured."])
         if model.w2 is not None and model.c2st is None:
             lines.append("A classifier's accuracy needs 30 held-out rows of each cloud; --held-out keeps more.")
+        if model.c2st_rows is not None:
+            lines.append(
+                f"C2ST is that of the strongest classifier, with {model.c2st_rows:,} held-out rows of each cloud."
+            )
         kept = {stage.name: stage.quality is not None for stage in self.stages}
         if kept.get("flow matching") is False:
             lines.append("The validation rows preferred a map without the network, so it is left out.")
@@ -138,12 +143,16 @@ class Report:
             }
             tables.append(pd.DataFrame(cells).T.dropna(how="all").dropna(axis=1, how="all").rename_axis(title))
         stages = {}
+        has_network = any(line.c2st_network is not None for line in self.qualities.values())
+        heading, measure = (
+            ("network's C2ST", "c2st_network") if has_network else ("C2ST on components", "c2st_components")
+        )
         before = self.qualities.get("start", Quality())
         for name, seconds, after in self.stages:
-            earlier, later = before.c2st_components, after and after.c2st_components
+            earlier, later = getattr(before, measure), after and getattr(after, measure)
             gain = f"{100 * (earlier - later):+.1f}" if earlier and later else None
             stages[name] = {
-                "C2ST on components": _cell(after, "c2st_components", ".1%") if after else "not kept",
+                heading: _cell(after, measure, ".1%") if after else "not kept",
                 "points gained": gain,
                 "displacement": after and _cell(after, "displacement", ".4g"),
                 "seconds": f"{seconds:.1f}",
@@ -241,7 +250,7 @@ class Report:
         logger.log_metrics(values, step)
         phases = [self.qualities.get("start"), *(stage.quality for stage in self.stages)]
         for place, line in enumerate(filter(None, phases)):
-            figures = {"phases/w2": line.w2, "phases/c2st": line.c2st_components}
+            figures = {"phases/w2": line.w2, "phases/c2st": line.c2st_network}
             logger.log_metrics({name: value for name, value in figures.items() if value is not None}, place)
         if add_text := getattr(getattr(logger, "experiment", None), "add_text", None):
             add_text("report", "\n".join(f"    {line}" for line in str(self).splitlines()), step)

@@ -12,7 +12,7 @@ from support import command, recipe, refusal
 
 from sw_lightning import Harmonizer, Translator
 from sw_lightning.metrics import apart, batch_share, kept_share
-from sw_lightning.stages import Batch, Chain, GaussianStage, SharesStage
+from sw_lightning.stages import Batch, Problem, fit_steps, free_shares, gaussian_map
 
 FEATURES = ["x0", "x1", "x2", "x3"]
 QUICK = {"steps": 10, "hidden": [8], "batch_size": 64, "accelerator": "cpu", "progress": False}
@@ -56,8 +56,8 @@ def test_free_shares_find_the_batch_effect_and_no_more(source, target, shift):
     found = []
     for seed in range(0, 10, 2):
         x, y = lab(source, shift, seed), lab(target, seed=seed + 1)
-        chain = Chain([SharesStage, GaussianStage])
-        chain.fit(Batch(*(torch.tensor(one[FEATURES].to_numpy()).float() for one in (x, y))))
+        rows = Batch(*(torch.tensor(one[FEATURES].to_numpy()).float() for one in (x, y)))
+        chain = fit_steps([free_shares, gaussian_map], Problem.of(rows))[0]
         x[FEATURES] = chain(torch.tensor(x[FEATURES].to_numpy()).float()).numpy()
         found.append(errors(x))
     assert all(error < (0.5 if kind in target else 2) for kind, error in pd.DataFrame(found).median().items())

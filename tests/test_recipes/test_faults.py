@@ -16,6 +16,7 @@ import pytest
 import torch
 from support import ROOT, recipe, refusal
 
+from sw_lightning import load
 from sw_lightning._runs import _training
 from sw_lightning._runs._run import Run
 
@@ -259,3 +260,40 @@ def test_torchrun_on_two_nodes_needs_no_flags():
     assert [node.returncode for node in nodes] == [0, 0] and "Finished" not in outputs[1], outputs
     (summary,) = Path().rglob("summary.json")
     assert json.loads(summary.read_text())["settings"]["num_nodes"] == 2
+
+
+@pytest.mark.parametrize("checkpoints", [0, 1])
+def test_an_overwritten_run_is_kept_until_the_new_one_has_finished(checkpoints, capsys, monkeypatch):
+    recipe("translate", *FLAGS, "--steps", 4)
+    before, saves, save = Path("out/checkpoints/last.ckpt").read_bytes(), iter(range(9)), Run.save_checkpoint
+
+    def fills_the_disk(*arguments):
+        if next(saves) == checkpoints:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        save(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Run, "save_checkpoint", fills_the_disk)
+        refusal(capsys, "translate", *FLAGS, "--steps", 4, "--eval-every", 2, "--seed", 1, "--overwrite")
+    kept = Path("out/.replaced" if checkpoints else "out")
+    assert (kept / "checkpoints/last.ckpt").read_bytes() == before
+    assert load(kept).dim == 4
+    recipe("translate", *["--resume"] if checkpoints else [*FLAGS, "--steps", 4, "--overwrite"])
+    assert not Path("out/.replaced").exists()
+
+
+def test_a_run_that_is_killed_while_it_reports_gives_the_same_verdict_when_resumed():
+    unbroken = recipe("translate", *FLAGS, "--steps", 3)
+    Path("out/summary.json").unlink()
+    resumed = recipe("translate", "--resume")
+    assert (resumed["baselines"], resumed["worse_than"]) == (unbroken["baselines"], unbroken["worse_than"])
+
+
+def test_a_run_that_is_stopped_during_flow_matching_resumes_with_its_effort(monkeypatch):
+    flags = [*FLAGS, "--steps", 3, "--effort", 2]
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr("sw_lightning.fitting._teaching.path", lambda *_: signal.raise_signal(signal.SIGINT))
+        recipe("translate", *flags)
+    resumed = recipe("translate", "--resume")
+    assert resumed["settings"]["effort"] == 2
+    assert resumed["sw2"] == recipe("translate", *flags, out="unbroken")["sw2"]

@@ -288,7 +288,8 @@ def test_a_model_that_is_its_start_ties_with_the_gaussian_map():
     flags = ("--preset", "standard", "--steps", 1, "--hidden", 16)
     summary = recipe("translate", "--source", "a.npy", "--target", "b.npy", *flags)
     baseline = summary["baselines"]["gaussian_map"]
-    assert summary["kept_step"] == 0 and baseline == {name: summary[name] for name in baseline}
+    assert summary["kept_step"] == 0 and summary["w2"] == pytest.approx(baseline["w2"], rel=1e-3)
+    assert summary["c2st"] == pytest.approx(baseline["c2st"], abs=0.04)
 
 
 def test_compare_names_the_column_that_differs(capsys):
