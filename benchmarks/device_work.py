@@ -2,6 +2,7 @@
 
 Torch's operations are counted as ``torch.utils.flop_counter`` does. A launch is an operator that the device runs, and
 a wait is a read of one of its values. NumPy, SciPy, POT and scikit-learn always run on the CPU, and are timed.
+Any arguments, such as ``--effort 8``, go to the command.
 """
 
 import cProfile
@@ -24,15 +25,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
 from sw_lightning.estimators import _networks
-from sw_lightning.modules import _fitting, _teaching
+from sw_lightning.fitting import _fit, _teaching
+from sw_lightning.modules import _network
 from sw_lightning.recipes import ffhq_translate
 
 PHASES = {
     "Training on SW, with validation": (Trainer, "fit"),
-    "The start": (_fitting.StageFitter, "fit_start"),
-    "Pairing rows": (_teaching, "partners"),
+    "The start, and the sliced steps": (_network, "begin"),
+    "Pairing rows": (_fit, "paired"),
     "Flow matching": (_teaching, "_descend"),
-    "Later stages": (_fitting.StageFitter, "fit_end"),
+    "Later stages": (_network, "finish"),
     "Report": (_networks, "measured"),
 }
 LIBRARIES = {"numpy", "scipy", "ot", "sklearn"}
@@ -69,11 +71,11 @@ class Meter(TorchDispatchMode):
 
 def run_command() -> None:
     with tempfile.TemporaryDirectory() as out:
-        ffhq_translate.main(["--slicer", "sw", "--accelerator", "cpu", "--out", out])
+        ffhq_translate.main(["--slicer", "sw", "--accelerator", "cpu", "--out", out, *sys.argv[1:]])
 
 
 def library_seconds() -> tuple[float, float]:
-    """The seconds of a plain run before its report: in all, and in the other libraries, pairing included."""
+    """The seconds of a plain run before its report: in all, and in the other libraries."""
     profile, started = cProfile.Profile(), time.perf_counter()
     with patch.object(_networks, "measured", side_effect=StopIteration), profile:
         try:
@@ -81,10 +83,8 @@ def library_seconds() -> tuple[float, float]:
         except StopIteration:
             total = time.perf_counter() - started
     inside = 0.0
-    for (file, _, name), (_, _, own, whole, _) in pstats.Stats(profile).stats.items():  # type: ignore[attr-defined]
-        if name == "partners":
-            inside += whole
-        elif LIBRARIES.intersection(Path(file).parts) or "numpy" in name:
+    for (file, _, name), (_, _, own, _, _) in pstats.Stats(profile).stats.items():  # type: ignore[attr-defined]
+        if LIBRARIES.intersection(Path(file).parts) or "numpy" in name:
             inside += own
     return total, inside
 

@@ -20,7 +20,7 @@ import pandas as pd
 import torch
 from _batches import clusters, combat, sites
 from _common import in_parallel, parser, print_table, silence
-from map_quality import HELD_OUT, clothes
+from _map_tasks import HELD_OUT, clothes
 from sklearn.decomposition import PCA
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import balanced_accuracy_score
