@@ -30,7 +30,7 @@ from sw_lightning.metrics import baselines
 
 
 def fitted(task: Task, name: str, seed: int, options: Namespace) -> Any:
-    kind = Synthesizer if task.source is None else Translator
+    kind: Any = Synthesizer if task.source is None else Translator
     settings = {"seed": seed, "progress": False, "eval_every": 10**6, "accelerator": options.device} | options.settings
     if name.startswith("known"):
         settings["preset"] = "optimal"
@@ -58,7 +58,8 @@ def figures(name: str, seed: int, arguments: tuple[str, ...]) -> dict[str, float
     started = time.process_time()
     if options.peer:
         source = torch.randn_like(task.target) if task.source is None else task.source
-        made = {"OT-CFM": ot_cfm(source, task.target, task.inputs, *options.peer, seed)}
+        seconds, width, rate = options.peer
+        made = {"OT-CFM": ot_cfm(source, task.target, task.inputs, seconds, width, rate, seed)}
         found = {"Seconds": time.process_time() - started}
     else:
         estimator = fitted(task, name, seed, options)

@@ -14,7 +14,7 @@ from sw_lightning import GaussianMap, pair
 
 
 def compared(x: Tensor, y: Tensor) -> list[float]:
-    found = {}
+    found: dict[str, float] = {}
     times = interleaved_ms(
         {
             "ours": lambda: found.update(ours=(x - y[pair(x, y)]).square().sum(1).mean().item()),

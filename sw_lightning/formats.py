@@ -355,7 +355,7 @@ def migrate_model(state: State, prefix: str, settings: Mapping[str, Any], is_own
     if f"{prefix}learner._extra_state" in state or not below(state, f"{prefix}network."):
         return
     ours = ("before", "after", "network", "coordinates", "frame", "kept", "best_weights", "teacher")
-    old = {}
+    old: dict[str, Any] = {}
     for part in ours:
         name = {"frame": "coordinates", "kept": "best_weights"}.get(part, part)
         # A network of the user's keeps its own names.
@@ -419,6 +419,7 @@ def migrate_map(state: State, prefix: str, levels: Sequence[int]) -> None:
 def _operations(chain: State, levels: Sequence[int]) -> list[_Stored]:
     if (flags := chain.get("_extra_state")) is None:
         return []
+    stages: list[State]
     if len(flags) and flags.max() > 1:
         stages = [below(chain, f"stages.{place}.") for place in range(len(unpacked(flags)))]
     else:
@@ -428,7 +429,7 @@ def _operations(chain: State, levels: Sequence[int]) -> list[_Stored]:
 
 def _stages_of_format_3(chain: State) -> list[State]:
     """It stored the whole tree of a preset's candidates, with a flag on those that were in use."""
-    stages = []
+    stages: list[State] = []
     for place in chain["_extra_state"].nonzero()[:, 0].tolist():
         stage = below(chain, f"stages.{place}.")
         stages += _stages_of_format_3(below(stage, "choice.")) if "choice._extra_state" in stage else [stage]

@@ -14,7 +14,7 @@ from sw_lightning._common.random import derived_generator, sample_rows, seeded
 from sw_lightning.comparison import with_classes
 from sw_lightning.estimators._data import TrainingData
 from sw_lightning.fitting import FLOW_MATCHING, Learner
-from sw_lightning.maps import Body, Flow, Residual, Subspace
+from sw_lightning.maps import Body, Flow, Generation, Residual, Subspace
 from sw_lightning.metrics import Quality, apart, baselines, c2st, column_errors, kept_share, quality
 from sw_lightning.reports import Report, StageResult, before_and_after
 from sw_lightning.stages import Batch, SlicedMap, far_values, fit_shares, thinning, unlike_planes
@@ -108,6 +108,7 @@ def _traced(learner: Learner, held: Batch) -> dict[str, Tensor]:
 def _held_out(data: TrainingData, learner: Learner) -> Batch:
     target = data.target.held_out
     if data.source is None:
+        assert isinstance(learner.map, Generation)
         inputs = torch.randn(len(target), learner.map.noise_dim, generator=torch.Generator().manual_seed(0))
     else:
         inputs = data.source.held_out

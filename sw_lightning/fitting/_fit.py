@@ -209,7 +209,8 @@ def _teach(begun: Begun, updates: float) -> None:
         rows = _standard(body, training, device)
         with seeded(begun.seed, "pairs", group.rank()):
             pairs = paired(rows, body, teaching, steps)
-        best, least = (0.0, {}), math.inf
+        best: tuple[float, dict[str, Tensor]] = (0.0, {})
+        least = math.inf
         for amount in teaching.smoothings_for(training.effective_rows()):
             draws = _draws(device, begun.seed, "teaching")
             body.network.load_state_dict(learner.body.network.state_dict())
@@ -236,7 +237,7 @@ def _knows_by_heart(body: Body, training: Batch, validation: Batch, device: torc
     """Such a network scatters new rows more widely than those that it was taught on."""
     parts = (_standard(body, rows.sample(2000), device) for rows in (training, validation))
     known, new = (body.moved(rows.source, rows.source_context).var(0).sum().item() for rows in parts)
-    return group.agreed(new - 1.08 * known, device) > 0
+    return group.agreed(new - 1.25 * known, device) > 0
 
 
 @torch.no_grad()

@@ -94,7 +94,9 @@ _OPTIMAL = replace(
     with_own_network=None,
     network=Potential,
     hidden=(128, 64),
-    teaching=Teaching(6000, 3, steps_per_row=1, pairs=60_000, pairs_per_row=12, block=6000, smoothings=(0.0,)),
+    teaching=Teaching(
+        6000, 3, steps_per_row=1, pairs=60_000, pairs_per_row=12, block=6000, smoothings=(0.0,), blur=0.25
+    ),
     penalty=SemiDual(10.0, 3.0),
     adam=Adam(1e-3, (0.9, 0.99)),
     batch_size=512,

@@ -92,8 +92,8 @@ class NetworkModule(SWModule):
         self._hidden, self._effort = hidden, effort
         self._unprepared_slicer = [deepcopy(self.loss.slicer)]  # in a list, so that it is no submodule
         self._fit = _Fit()
-        name = None if preset is None or own["preset"] else method.name
-        self._keep_settings(dim=dim, preset=name, patience=patience, num_classes=num_classes)
+        preset_name = None if preset is None or own["preset"] else method.name
+        self._keep_settings(dim=dim, preset=preset_name, patience=patience, num_classes=num_classes)
         self._keep_settings(effort=1 if effort is None else effort)
         self.register_load_state_dict_pre_hook(_take_stored_learner)
 
@@ -168,7 +168,7 @@ class NetworkModule(SWModule):
             for like, context, cloud in zip(checked[4:], rows[4:], rows[:2], strict=True)
         ]
         share = self.method.validation if validation is None else validation
-        self._fit.rows = set_aside(Batch(*rows[:4], *contexts), share)  # type: ignore[arg-type]
+        self._fit.rows = set_aside(Batch(*rows[:4], *contexts), share)
         self.map.columns = columns or self.map.columns
         return self._fit.rows[0]
 

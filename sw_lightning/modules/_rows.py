@@ -38,7 +38,7 @@ def training_rows(module: LightningModule, unpack: Callable[[Any], Batch], least
             f"is limited to {_MOST_ROWS:,} rows and 256 MiB. All but the SW steps learn from those, so shuffle them."
         )
     loaders._load_state_dicts(places)
-    if iter(fetcher).done:  # type: ignore[attr-defined]
+    if iter(fetcher).done:
         raise ValueError(
             "the loader can be read only once, and is needed before training too; give a DataLoader or a list"
         )

@@ -90,7 +90,7 @@ def tails(problem: Problem) -> Quantiles | None:
 
     That happens to the few other values of a column that is nearly constant in the source.
     """
-    source, target = Batch.joined(*filter(None, problem[:2]))[:2]  # type: ignore[arg-type]
+    source, target = Batch.joined(*filter(None, problem[:2]))[:2]
     low, high = target.aminmax(dim=0)
     width = high - low
     beyond = torch.stack([low - source.amin(0), source.amax(0) - high])

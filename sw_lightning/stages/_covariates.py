@@ -121,7 +121,7 @@ def _fit_classes(fitted: Covariates, rows: Batch, features: list[Tensor]) -> Non
     """Those of the category with the most classes."""
     column = fitted.levels.index(max(fitted.levels))
     first = sum(levels or 1 for levels in fitted.levels[:column])
-    fitted.subspace = deepcopy(fitted.sides[1].subspace)
+    fitted.subspace = deepcopy(fitted.sides[1].subspace)  # type: ignore[assignment]
     scores = rows._replace(source=fitted.subspace(rows.source), target=fitted.subspace(rows.target))
     sizes = features[0].sum(0).minimum(features[1].sum(0))[first : first + fitted.levels[column]]
     maps = {}

@@ -69,7 +69,8 @@ def _steps_between(x: Tensor, y: Tensor, levels: Tensor, share_of_way: float = 0
     """Both clouds have shape (components, rows)."""
     while True:
         # A far row would otherwise choose the directions by itself.
-        directions = _most_different(*(one.T[torch.randperm(one.shape[1])[:2048]].clamp(-30, 30) for one in (x, y)))
+        ours, theirs = (one.T[torch.randperm(one.shape[1])[:2048]].clamp(-30, 30) for one in (x, y))
+        directions = _most_different(ours, theirs)
         starts = quantiles(directions @ x, levels)
         step = knots(starts, starts.lerp(quantiles(directions @ y, levels), share_of_way))
         yield directions, step

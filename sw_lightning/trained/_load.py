@@ -100,7 +100,7 @@ def module_of(run: StoredRun, preset: Method | None = None) -> Any:
     settings = dict(checkpoint["hyper_parameters"]) | ({} if preset is None else {"preset": preset})
     state = checkpoint["state_dict"]
     slicers = import_module("sw_lightning.slicers")
-    if settings.get("slicer", "sw").lower() not in slicers.slicer_names():  # only training needs the user's slicer
+    if str(settings.get("slicer", "sw")).lower() not in slicers.slicer_names():  # only training needs the user's slicer
         settings["slicer"] = slicers.Slicer()
         state = {key: value for key, value in state.items() if not key.startswith("loss.")}
     with torch.random.fork_rng([]):
