@@ -34,6 +34,7 @@ nav:
       - how-to/runs.md
       - how-to/python.md
       - how-to/identity.md
+      - how-to/conditions.md
       - how-to/data.md
       - how-to/tables.md
       - how-to/pictures.md
