@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import cache
 from importlib import import_module
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -54,18 +54,24 @@ def clothes(folder: Path) -> tuple[Tensor, Tensor, PCAEncoder]:
     return encoder.encode(images), torch.from_numpy(np.isin(labels, [0, 1, 5, 7, 8])), encoder
 
 
+@cache
+def _resnet() -> Any:
+    return import_module("timm").create_model("resnet18.a1_in1k", pretrained=True, num_classes=0).eval()
+
+
+@torch.no_grad()
+def resnet(pictures: Tensor) -> Tensor:
+    """ResNet-18's pooled outputs for pictures from 0 to 1, at 64 pixels."""
+    mean, std = (torch.tensor(_resnet().pretrained_cfg[name])[:, None, None] for name in ("mean", "std"))
+    return torch.cat([_resnet()((interpolate(part, 64, mode="bilinear") - mean) / std) for part in pictures.split(250)])
+
+
 def resnet_features(folder: Path) -> tuple[Tensor, Tensor]:
     """The pooled outputs for CIFAR at 64 pixels, and which rows are vehicles. They need timm, and are cached."""
     data, kept = np.load(folder / "cifar10/train_10k.npz"), cache_folder() / "cifar-resnet18.pt"
     if not kept.exists():
-        model = import_module("timm").create_model("resnet18.a1_in1k", pretrained=True, num_classes=0).eval()
-        mean, std = (torch.tensor(model.pretrained_cfg[name])[:, None, None] for name in ("mean", "std"))
-        with torch.no_grad(), replacing(kept) as partial:
-            parts = torch.from_numpy(data["images"]).permute(0, 3, 1, 2).split(250)
-            torch.save(
-                torch.cat([model((interpolate(part / 255, 64, mode="bilinear") - mean) / std) for part in parts]),
-                partial,
-            )
+        with replacing(kept) as partial:
+            torch.save(resnet(torch.from_numpy(data["images"]).permute(0, 3, 1, 2) / 255), partial)
     return torch.load(kept), torch.from_numpy(np.isin(data["labels"], [0, 1, 8, 9]))
 
 

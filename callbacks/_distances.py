@@ -13,7 +13,7 @@ from sw_lightning._common.numerics import mean_variance
 from sw_lightning._common.random import derived_generator, derived_seed, sample_rows
 from sw_lightning.callbacks._base import writers
 from sw_lightning.callbacks._evaluation import EvaluatingCallback, Maker, Schedule, rows_of
-from sw_lightning.loss import sample_law
+from sw_lightning.loss import FeatureEncoder, Frozen, sample_law
 from sw_lightning.metrics import BuresDistance, SlicedWassersteinDistance, WassersteinDistance
 from sw_lightning.rates import DivergenceError
 from sw_lightning.transport import debiased_wasserstein
@@ -47,6 +47,7 @@ class DistanceMonitor(EvaluatingCallback):
         target: Held-out target rows, shape (m, d), or their file. It may also be a ``Law``, which gives its own floors.
         reference: Other target rows, such as the training ones.
         samples: A function that makes the outputs. It gets the module, if it takes an argument.
+        features: A frozen encoder, as ``SlicedFeatureLoss`` takes one. All distances are then between its features.
         w2_samples: The most rows of each cloud that exact W_2 uses.
         every_n_epochs: Evaluate after every so many epochs. With no interval, it evaluates at as many epochs' ends as
             2.5% of the run's time pays for. It always does before training, and after the last epoch.
@@ -72,6 +73,7 @@ class DistanceMonitor(EvaluatingCallback):
         reference: Any = None,
         *,
         samples: Maker | None = None,
+        features: FeatureEncoder | None = None,
         w2_samples: int = 1000,
         every_n_epochs: int | None = None,
         every_n_steps: int | None = None,
@@ -83,6 +85,7 @@ class DistanceMonitor(EvaluatingCallback):
             "sw2": SlicedWassersteinDistance(sync_on_compute=False),
             "bures": BuresDistance(sync_on_compute=False),
         }
+        self._encoder = None if features is None else Frozen(features)
         self._w2_samples = w2_samples
         self._has_spoken = False
         self._marks: dict[str, float] = {}
@@ -110,6 +113,8 @@ class DistanceMonitor(EvaluatingCallback):
         device = outputs.device if outputs.is_cuda else "cpu"
         values = {}
         x, y = (sample_rows(rows, _MOST_ROWS, derived_generator("monitor")).to(device) for rows in (outputs, target))
+        if self._encoder is not None:
+            x, y = (self._encoder.rows(rows.view(-1, *self._row_shape or rows.shape[1:])) for rows in (x, y))
         for name, metric in self._metrics.items():
             metric.to(device).update(x, self._law if name == "sw2" and self._law is not None else y)
             values[name] = metric.compute().item()

@@ -148,7 +148,9 @@ class EvaluatingCallback(EitherCallback):
         self._maker = samples
         self._source = None if source is None else as_tensor(rows_of(source))
         self._law = target if is_law(target) else None
-        self._target = None if target is None or is_law(target) else as_points("target", rows_of(target))
+        rows = None if target is None or is_law(target) else as_tensor(rows_of(target))
+        self._target = None if rows is None else as_points("target", rows)
+        self._row_shape: tuple[int, ...] = () if rows is None else rows.shape[1:]
         self._probe: Probe | None = None
         self._known: dict[int, Convention] = {}
         self._seen: list[tuple[Tensor, Tensor]] = []
@@ -185,6 +187,7 @@ class EvaluatingCallback(EitherCallback):
             else:
                 noise = [torch.Generator().manual_seed(0)] if isinstance(module, SWGenerator) else []
                 made = module.sample(_WANTED_ROWS if self._target is None else len(self._target), *noise)
+        self._row_shape = as_tensor(made).shape[1:]
         return as_tensor(made).detach().flatten(1)
 
     def _pairs(self, pl_module: LightningModule) -> list[tuple[Tensor, Tensor]]:
@@ -262,6 +265,8 @@ class EvaluatingCallback(EitherCallback):
         x, y = (record.y, record.x) if record.y.requires_grad and not record.x.requires_grad else (record.x, record.y)
         if isinstance(pl_module, SWModule):
             x, y = pl_module.in_data_units(batch, x.detach(), y.detach())
+        if isinstance(pl_module, NetworkModule):
+            self._row_shape, x, y = y.shape[1:], x.flatten(1), y.flatten(1)
         if isinstance(pl_module, NetworkModule) and not self._has_started:  # by now it has fitted its start
             x = pl_module.untranslated(batch, x)
         if self._seen and self._seen[-1][0].shape[-1] != x.shape[-1]:

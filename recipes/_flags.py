@@ -21,6 +21,7 @@ from sw_lightning.settings import (
 _RAW_TEXT = "do not escape text that a spreadsheet would run"
 _RUN = "the folder of a translate, generate, harmonize or color run"
 _METHODS = "swb1dg, swbg, sotdd, otdd or otdd-gaussian"
+_LABELLED_SLICERS = "sw, qmc, or classes, which slices where the target's classes differ"
 _ENCODER = "for pictures: pca, or a model's Hugging Face name or folder"
 _TABLE_KINDS = ("missing", "kinds")
 
@@ -87,6 +88,7 @@ class Generate(NetworkFlags, SynthesizerSettings):
 
     recipe = "generate"
     left_out = ("source",)
+    features: str | None = flag(None, "draw pictures like those of --data, by SW in this pretrained model's features")
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -191,7 +193,9 @@ class Distance(RunFlags, EncoderFlags, ColumnChoice):
     sets: Sequence[str] = flag(
         (), "files, folders or names such as mnist; by default variants of the digits", positional=True, nargs="*"
     )
+    target: str | None = flag(None, "rank the sets as sources for this one, nearest first")
     method: str = flag("swb1dg", _METHODS)
+    slicer: str = flag("sw", _LABELLED_SLICERS)
     num_slices: int = flag(1000, "more slices make the errors smaller")
     projection: str = flag("linear", "linear, or conv for images")
     reduced_dim: int = flag(10, "principal components for swbg's class moments")
@@ -209,7 +213,8 @@ class DatasetFlow(TrainingFlags, RateSettings, PictureFlags, ColumnChoice):
     target: str | None = flag(None, "the same for the target")
     per_class: int | None = flag(None, "source rows of each class; by default all")
     shots: int | None = flag(None, "k, the target rows of each class; by default all")
-    method: str = flag("swb1dg", _METHODS, aliases=["--slicer"])
+    method: str = flag("swb1dg", _METHODS)
+    slicer: str = flag("sw", _LABELLED_SLICERS)
     num_slices: int = flag(500, "slices for each update")
     projection: str = flag("linear", "linear, or conv for images")
     networks: int = flag(3, "classifiers for each k-shot accuracy; 0 skips them")

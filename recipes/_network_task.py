@@ -23,6 +23,7 @@ from sw_lightning.formats import CONFIG, DECODER, open_run, read_config
 from sw_lightning.pictures import Encoder, PCAEncoder, encode_pictures
 from sw_lightning.recipes import _flags as flags
 from sw_lightning.recipes._console import at_exit, console
+from sw_lightning.recipes._picture_task import train_pictures
 from sw_lightning.recipes._pictures import files_in, is_folder, make_encoder
 from sw_lightning.recipes._start import start
 from sw_lightning.trained import encoder_of
@@ -68,6 +69,8 @@ def _check_both(needed: Sequence[str], present: Sequence[str]) -> None:
 def train_network(kind: type[flags.Translate | flags.Generate], arguments: Sequence[str] | None) -> None:
     outputs = Translator.outputs if kind is flags.Translate else Synthesizer.outputs
     options, run = start(kind, arguments, [*outputs, DECODER], may_change=["samples"])
+    if isinstance(options, flags.Generate) and options.features:
+        return train_pictures(options, run)
     task = (
         choose("task", options.task, ("m2f", "f2m", "a2c", "c2a"))
         if isinstance(options, flags.Translate)

@@ -4,6 +4,7 @@ from .estimators import Synthesizer as Synthesizer
 from .estimators import Translator as Translator
 from .labelled import dataset_distance as dataset_distance
 from .labelled import dataset_distance_matrix as dataset_distance_matrix
+from .loss import SlicedFeatureLoss as SlicedFeatureLoss
 from .loss import SlicedWassersteinLoss as SlicedWassersteinLoss
 from .loss import UniformSphere as UniformSphere
 from .loss import sampling_floor as sampling_floor

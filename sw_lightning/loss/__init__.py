@@ -1,5 +1,6 @@
 """The sliced losses, as functions and as a module, their targets, and the record of what they saw."""
 
+from sw_lightning.loss._features import FeatureEncoder, Frozen, SlicedFeatureLoss
 from sw_lightning.loss._function import (
     sampling_floor,
     sliced_wasserstein,
@@ -15,6 +16,7 @@ from sw_lightning.loss._whitening import Whitening
 __all__ = [
     "Law",
     "LossRecord",
+    "SlicedFeatureLoss",
     "SlicedPlan",
     "SlicedWassersteinLoss",
     "UniformSphere",

@@ -152,9 +152,7 @@ class SlicedWassersteinLoss(nn.Module):
         check_order(p)
         check_count("num_slices", num_slices)
         self._objective = Objective.checked(spherical, rho)
-        if spherical and slicer != "sw":
-            raise ValueError(f"the spherical loss draws its own great circles; leave out slicer={slicer!r}")
-        self.slicer = GreatCircles() if spherical else make_slicer(slicer)
+        self.slicer = GreatCircles(slicer) if spherical else make_slicer(slicer)
         self.num_slices = num_slices
         self.p = p
         self.root = root
@@ -226,11 +224,18 @@ class SlicedWassersteinLoss(nn.Module):
     def _is_traceable(self, is_sharded: bool) -> bool:
         return type(self.slicer) is UniformSlicer and not is_sharded
 
-    def reseed(self, seed: int) -> None:
-        """Change the seed, and keep the position in the sequence. A loss that was built without a seed ignores it."""
+    @property
+    @torch.jit.unused
+    def calls(self) -> int:
+        """The position in a seeded loss's sequence, for the present mode."""
+        return 0 if self._stream is None else int(self._stream.calls[int(not self.training)])
+
+    def reseed(self, seed: int, restart: bool = False) -> None:
+        """Change the seed, and keep the position in the sequence unless told to ``restart``. It needs a seed."""
         self._agreement = Agreement()  # a new fit may have other shards
         if self._stream is not None:
             self._stream.seed = seed
+            self._stream.calls *= not restart
 
     def extra_repr(self) -> str:
         return f"num_slices={self.num_slices}, p={self.p}, root={self.root}"

@@ -8,6 +8,7 @@ from sw_lightning.maps._map import Map, take_saved_shapes
 from sw_lightning.maps._models import Generation, Model, Translation
 from sw_lightning.maps._networks import (
     FlowNetwork,
+    PictureNetwork,
     Potential,
     paper_generator,
     paper_network,

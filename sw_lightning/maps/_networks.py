@@ -1,6 +1,8 @@
 """The default networks. Each starts at zero, so that it leaves the map that it is added to as it is."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from itertools import pairwise
 from typing import cast
 
@@ -9,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import silu
 
 from sw_lightning._common.checks import check_count
+from sw_lightning._common.modes import in_fast_precision
 
 
 def paper_network(widths: Sequence[int]) -> nn.Sequential:
@@ -150,8 +153,45 @@ class Potential(nn.Module):
         return hidden, passed
 
 
+class PictureNetwork(nn.Module):
+    """From noise, and labels if there are ``classes``, to pictures of ``shape`` (C, H, W) with values from 0 to 1.
+
+    It doubles a grid of about 4 by 4 until that covers the picture, with one convolution at each size.
+    """
+
+    sizes: Tensor
+
+    def __init__(self, noise_dim: int, shape: Sequence[int], classes: int = 0) -> None:
+        super().__init__()
+        if len(shape) != 3:
+            raise ValueError(f"picture_shape must be (channels, height, width), got {tuple(shape)}")
+        for size in (noise_dim, *shape):
+            check_count("noise_dim and each number of picture_shape", size)
+        self.register_buffer("sizes", torch.tensor([noise_dim, classes, *shape]))
+        self._classes, (channels, self._height, self._width) = classes, shape
+        doublings = max(1, round(math.log2(max(shape[1:]) / 4)))
+        grid = [-(-side // 2**doublings) for side in shape[1:]]
+        widths = [128, *(max(24, 96 >> level) for level in range(doublings))]
+        layers = [nn.Linear(noise_dim + classes, 128 * math.prod(grid)), nn.Unflatten(1, (128, *grid)), nn.ReLU()]
+        for before, after in pairwise(widths):
+            convolution = nn.Conv2d(before, after, 3, padding=1, bias=False)
+            layers += [nn.Upsample(scale_factor=2), convolution, nn.BatchNorm2d(after), nn.ReLU()]
+        self.layers = nn.Sequential(*layers, nn.Conv2d(widths[-1], channels, 3, padding=1))
+
+    def forward(self, noise: Tensor, labels: Tensor | None = None) -> Tensor:
+        if labels is not None:
+            noise = torch.cat([noise, 4 * (labels[:, None] == torch.arange(self._classes, device=noise.device))], dim=1)
+        with in_fast_precision(noise.device, 128, noise.dtype) if self.training else nullcontext():
+            grid = self.layers[1](self.layers[0](noise)).contiguous(memory_format=torch.channels_last)
+            logits = self.layers[2:](grid)
+        return torch.sigmoid(2 * logits[..., : self._height, : self._width].to(noise.dtype))
+
+
 def network_like(weights: Mapping[str, Tensor]) -> nn.Module:
     """The default network that has these weights' names and shapes."""
+    if "sizes" in weights:
+        noise_dim, classes, *shape = weights["sizes"].tolist()
+        return PictureNetwork(noise_dim, shape, classes)
     matrices = [value for name, value in weights.items() if value.ndim == 2 and not name.startswith(("clock", "squ"))]
     widths = [matrices[0].shape[1], *map(len, matrices)]
     if "clock.weight" in weights:

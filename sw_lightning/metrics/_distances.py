@@ -21,7 +21,7 @@ from sw_lightning._common.checks import (
 from sw_lightning._common.numerics import widest_float
 from sw_lightning._common.random import capped_rows, derived_seed
 from sw_lightning.labelled import METHODS, dataset_distance
-from sw_lightning.loss import Law, is_law, sample_law, sliced_wasserstein
+from sw_lightning.loss import FeatureEncoder, Frozen, Law, is_law, sample_law, sliced_wasserstein
 from sw_lightning.transport import (
     DebiasedDistance,
     covariance_factor,
@@ -137,15 +137,27 @@ class SlicedWassersteinDistance(CloudMetric):
         num_slices: L.
         p: The cost's order.
         seed: Chooses the slices.
+        features: A frozen encoder, as ``SlicedFeatureLoss`` takes one. Its features, averaged over their places and not
+            whitened, are then the rows.
     """
 
-    def __init__(self, num_slices: int = 1000, p: float = 2, seed: int = 0, **kwargs: Any) -> None:
+    def __init__(
+        self, num_slices: int = 1000, p: float = 2, seed: int = 0, features: FeatureEncoder | None = None, **kwargs: Any
+    ) -> None:
         super().__init__(**kwargs)
+        self._encoder = None if features is None else Frozen(features)
         check_count("num_slices", num_slices)
         check_order(p)
         self.num_slices = num_slices
         self.p = p
         self.seed = seed
+
+    def _add_rows(self, x: Tensor, y: Tensor) -> None:
+        if self._encoder is not None:
+            if self._law is not None:
+                raise ValueError("features= needs real inputs to encode; give rows in place of the distribution")
+            x, y = self._encoder.rows(torch.cat([as_tensor(x), as_tensor(y)]).to(self.device)).split([len(x), len(y)])
+        super()._add_rows(x, y)
 
     def compute(self) -> Tensor:
         generator = torch.Generator().manual_seed(self.seed)

@@ -1,6 +1,7 @@
 """The SW generator."""
 
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
@@ -11,8 +12,9 @@ from sw_lightning._common import distributed as group
 from sw_lightning._common.batch import Batch
 from sw_lightning._common.checks import Array, check_count
 from sw_lightning._common.random import derived_generator
-from sw_lightning.fitting import GENERATOR_PRESETS, Adam, Method
-from sw_lightning.maps import Generation
+from sw_lightning.fitting import GENERATOR_PRESETS, Adam, CloudPair, Method
+from sw_lightning.loss import FeatureEncoder, SlicedFeatureLoss
+from sw_lightning.maps import Generation, PictureNetwork
 from sw_lightning.modules._network import NetworkModule, named
 
 _ADAM = Adam(4e-3, (0.5, 0.99))
@@ -31,6 +33,11 @@ class SWGenerator(NetworkModule):
             between 8 and 512, for "standard".
         network: Your own map from noise to samples of any shape. With no preset it is used as it is, and is trained
             with the ``axes`` slicer, 256 slices and Adam. A number for ``lr``, or a ``momentum``, selects SGD.
+        picture_shape: (C, H, W). A small convolutional network then makes pictures with values from 0 to 1, and is
+            trained as your own would be. The noise has 64 dimensions by default.
+        features: A frozen encoder, as ``SlicedFeatureLoss`` takes one, with your own ``network`` or a
+            ``picture_shape``. SW then compares its features, which are found once for the target. It is not stored,
+            and sampling does not need it.
         num_classes: Generate by class. Batches are then ``(rows, labels)``, with labels from 0, and samples meet only
             rows of their own class. Your network is called as ``network(noise, labels)``.
 
@@ -51,14 +58,51 @@ class SWGenerator(NetworkModule):
         *,
         noise_dim: int | None = None,
         network: nn.Module | None = None,
+        picture_shape: Sequence[int] | None = None,
+        features: FeatureEncoder | None = None,
         **settings: Any,
     ) -> None:
+        if picture_shape is not None:
+            if network is not None:
+                raise ValueError("picture_shape builds a network of its own; give only one of it and network=")
+            noise_dim = 64 if noise_dim is None else noise_dim
+            network = PictureNetwork(noise_dim, picture_shape, settings.get("num_classes") or 0)
         super().__init__(dim, hidden, network=network, **settings)
         self.noise_dim = self._method.noise_dim(dim) if noise_dim is None else noise_dim
         check_count("noise_dim", self.noise_dim)
         model = Generation(dim if self._method.coordinates else None, self.noise_dim, self.num_classes)
         self._build(model, network, [self.num_classes] if self.num_classes else [])
         self._keep_settings(noise_dim=self.noise_dim)
+        if picture_shape is not None:
+            self._own_objects.remove("network")
+            self._keep_settings(picture_shape=picture_shape)
+        self._feature_loss = []  # in a list, so that checkpoints are alike with it and without
+        if features is not None:
+            if self._method.coordinates is not None:
+                raise ValueError("features= needs your own network= or a picture_shape=, and no preset")
+            options = {"num_slices": self.loss.num_slices, "p": self.loss.p, "seed": self.seed}
+            self._feature_loss = [SlicedFeatureLoss(features, deepcopy(self.loss.slicer), **options)]
+            self._own_objects.append("features")
+            self._reads_all = True
+
+    def _on_begun(self, training: Batch) -> None:
+        for loss in self._feature_loss:
+            labels = self.learner.body.conditions.labels(training.target_context)
+            loss.fit(training.target, labels, self.device)
+
+    def clouds(self, batch: Any) -> CloudPair:
+        if not self._feature_loss:
+            return super().clouds(batch)
+        (loss,), step = self._feature_loss, self._progress.batches
+        rows = self._with_inputs(self._checked(batch))
+        made = self.learner.moved(rows)
+        if not loss.is_fitted:  # before a fit, as in Lightning's sanity check, this batch stands in for the target
+            return CloudPair(*map(loss.encoder.rows, (made, rows.target)))
+        first, *_ = found = loss.train(self.training).clouds(
+            made, self.learner.body.conditions.labels(rows.target_context), step
+        )
+        penalty = loss.of_places(found, step) if self.training and not self._session.is_measuring else None
+        return CloudPair(first.x, first.y, None, None, penalty, first.x_labels, first.y_labels)
 
     @classmethod
     def _for_own_network(cls, preset: str | Method | None, momentum: float | None, settings: dict[str, Any]) -> Method:

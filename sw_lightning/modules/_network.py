@@ -53,6 +53,7 @@ class NetworkModule(SWModule):
     """
 
     presets: Mapping[str, Method]
+    _reads_all = False
 
     def __init__(
         self,
@@ -188,12 +189,18 @@ class NetworkModule(SWModule):
                     callback.setup(self.trainer, self, "fit")
             else:
                 fit.begun = resumed(learner, training, validation, self.seed)
+        self._on_begun(training)
+
+    def _on_begun(self, training: Batch) -> None:
+        """For what a subclass must learn from the training rows."""
 
     def _read_rows(self) -> tuple[Batch, Batch | None]:
         method = self.method
-        if not (method.coordinates or method.validation or method.after or self.learner.first_steps):
+        if not (method.coordinates or method.validation or method.after or self.learner.first_steps or self._reads_all):
             return Batch(torch.empty(0), torch.empty(0)), None
-        is_brief = not (method.validation or method.after or self.learner.levels or self.learner.first_steps)
+        is_brief = not (
+            self._reads_all or method.validation or method.after or self.learner.levels or self.learner.first_steps
+        )
         rows = training_rows(self, self._checked, method.least_rows if is_brief else None)
         given = validation_rows(self, self._checked) if method.validation else None
         training, validation = set_aside(rows, 0.0 if given else method.validation)
@@ -311,10 +318,11 @@ class NetworkModule(SWModule):
     def in_data_units(self, batch: Any, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         rows = self._with_inputs(self._checked(batch).without_weightless())
         with in_eval_mode(self.map):
-            return self.map(rows.source, rows.source_context).flatten(1), rows.target.flatten(1)
+            return self.map(rows.source, rows.source_context), rows.target
 
     def _curve_clouds(self, batch: Any) -> tuple[Tensor, Tensor]:
-        return self.in_data_units(batch, torch.empty(0), torch.empty(0))
+        made, target = self.in_data_units(batch, torch.empty(0), torch.empty(0))
+        return made.flatten(1), target.flatten(1)
 
     def untranslated(self, batch: Any, outputs: Tensor) -> Tensor:
         """What doing nothing gives in the place of this batch's ``outputs``: its source, or standard normal noise."""

@@ -16,7 +16,7 @@ from sw_lightning.formats import CHECKPOINT_KEY, FORMAT, migrate_checkpoint
 from sw_lightning.rates import DivergenceGuard, RateController
 
 # These matter only to training, so a checkpoint that was made with them still predicts without.
-_FOR_TRAINING = ("optimizer", "scheduler")
+_FOR_TRAINING = ("optimizer", "scheduler", "features")
 
 
 @dataclass

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from sw_lightning._common.paths import FileName, first_line, from_extra, naming, replacing
 from sw_lightning.files import read_arrays
+from sw_lightning.pictures._feature_maps import Normalising
 
 
 class Encoder:
@@ -116,7 +117,7 @@ def pretrained_encoder(name: str, image_size: int | None = None, device: str = "
         ) from error
     # A download's folder is named for its revision.
     files = sorted((path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in folder.glob("*"))
-    encoder.identity = f"{config.absolute().parent} {files} {encoder.shape} whole"
+    encoder.identity = f"{config.absolute().parent} {files} {encoder.shape} processed"
     return encoder
 
 
@@ -135,12 +136,9 @@ class _Features(Encoder):
             model.config.mask_ratio = 0.0
         self._model = getattr(model, "vision_model", model).float().eval().to(device)
         self._device = device
-        sizes = dict(getattr(processor, "crop_size", None) or processor.size)
-        side = side or sizes.get("height") or sizes["shortest_edge"]
+        self._normalise = Normalising(processor).to(device)
+        side = side or self._normalise.side
         self.shape = (3, side, side)
-        self._mean, self._spread = (
-            torch.tensor(one).view(-1, 1, 1) for one in (processor.image_mean, processor.image_std)
-        )
         picture = torch.linspace(0, 1, 3 * side * side).view(1, *self.shape)
         self._pools = True
         self._pools = bool(self.encode(picture).isfinite().all())
@@ -153,7 +151,7 @@ class _Features(Encoder):
 
     @torch.no_grad()
     def encode(self, images: Tensor) -> Tensor:
-        output = self._model(pixel_values=((images - self._mean) / self._spread).to(self._device))
+        output = self._model(pixel_values=self._normalise(images.to(self._device)))
         pooled = getattr(output, "pooler_output", None) if self._pools else None
         return (output.last_hidden_state[:, 0] if pooled is None else pooled).flatten(1).cpu()
 

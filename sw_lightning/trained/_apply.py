@@ -159,8 +159,9 @@ def _generate(
     bar.total = count
 
     def chunks() -> Iterator[Tensor]:
-        for start in range(0, count, _SAMPLES_AT_ONCE):
-            yield (samples := model.sample(min(_SAMPLES_AT_ONCE, count - start), generator).cpu())
+        at_once = 8 * _PICTURES_AT_ONCE if model.dim is None else _SAMPLES_AT_ONCE
+        for start in range(0, count, at_once):
+            yield (samples := model.sample(min(at_once, count - start), generator).cpu())
             bar.update(0 if wants_pictures(output) else len(samples))
 
     if schema.category_sampler is not None and output.suffix.lower() != ".npy" and not wants_pictures(output):
@@ -169,13 +170,10 @@ def _generate(
             frames = (with_lists(frame, schema.category_sampler) for frame in frames)
         return write_table(output, frames, raw_text)
     if not wants_pictures(output):
-        return write_rows(output, (chunk.numpy() for chunk in chunks()), model.columns)
-    encoder = _encoder(saved, output, str(model.like.device))
+        return write_rows(output, (chunk.flatten(1).numpy() for chunk in chunks()), model.columns)
+    decode = torch.clone if model.dim is None else _encoder(saved, output, str(model.like.device)).decode
     images = (
-        image
-        for chunk in chunks()
-        for part in chunk.split(_PICTURES_AT_ONCE)
-        for image in as_images(encoder.decode(part))
+        image for chunk in chunks() for part in chunk.split(_PICTURES_AT_ONCE) for image in as_images(decode(part))
     )
     return write_pictures(output, [Path(f"{index:0{len(str(count - 1))}}") for index in range(count)], images, bar)
 

@@ -81,7 +81,7 @@ def model_of(run: StoredRun, preset: Method | None = None) -> Loaded:
         model = (
             Translation(settings["dim"])
             if run.recipe == "translate"
-            else Generation(settings["dim"], settings["noise_dim"])
+            else Generation(None if "picture_shape" in settings else settings["dim"], settings["noise_dim"])
         )
         migrate_model(state, "", settings)
         model.load_state_dict(below(state, "learner.map."))
@@ -100,7 +100,8 @@ def module_of(run: StoredRun, preset: Method | None = None) -> Any:
     settings = dict(checkpoint["hyper_parameters"]) | ({} if preset is None else {"preset": preset})
     state = checkpoint["state_dict"]
     slicers = import_module("sw_lightning.slicers")
-    if str(settings.get("slicer", "sw")).lower() not in slicers.slicer_names():  # only training needs the user's slicer
+    # Only training needs the user's slicer.
+    if run.recipe != "dataset-flow" and str(settings.get("slicer", "sw")).lower() not in slicers.slicer_names():
         settings["slicer"] = slicers.Slicer()
         state = {key: value for key, value in state.items() if not key.startswith("loss.")}
     with torch.random.fork_rng([]):
