@@ -17,7 +17,7 @@ from sw_lightning.labelled import classify
 LENGTHS, UPDATES, VALIDATION_ROWS = (30, 200), 1600, 2000
 
 
-def run(mnist: Path, fashion: Path, method: str, device: str, k: int, draw: int) -> np.ndarray:
+def run(mnist: Path, fashion: Path, method: str, slicer: str, device: str, k: int, draw: int) -> np.ndarray:
     """Validation and test accuracy: of the shots alone, and then with each length of flow."""
     source, target = open_labelled(mnist, shots=200, seed=draw).train, open_labelled(fashion, shots=k, seed=draw)
     others = open_labelled(fashion, max_samples=VALIDATION_ROWS, seed=10**6).train
@@ -25,7 +25,7 @@ def run(mnist: Path, fashion: Path, method: str, device: str, k: int, draw: int)
     rows, truth = torch.cat([others.points[fresh], target.test.points]), np.r_[others.labels[fresh], target.test.labels]
     sets = [target.train]
     for steps in LENGTHS:
-        flow = DatasetFlow(*source, *target.train, distance=method, pair_by_name=False, seed=draw)
+        flow = DatasetFlow(*source, *target.train, distance=method, slicer=slicer, pair_by_name=False, seed=draw)
         fit(flow, None, steps, device=device)
         points = torch.cat([target.train.points, flow.particles.detach().cpu().clamp(0, 1)])
         sets.append(Labelled(points, np.r_[target.train.labels, np.array(flow.matched_labels())]))
@@ -43,8 +43,9 @@ def main() -> None:
     flags.add_argument("--shots", type=int, nargs="+", default=[1, 5])
     flags.add_argument("--draws", type=int, default=10)
     flags.add_argument("--method", default="swb1dg")
+    flags.add_argument("--slicer", default="sw")
     options = flags.parse_args()
-    shared = (options.data / "mnist", options.fashion, options.method, options.device)
+    shared = (options.data / "mnist", options.fashion, options.method, options.slicer, options.device)
     cases = product(options.shots, range(options.draws))
     results, rows = in_parallel(run, [(*shared, *case) for case in cases], options.workers), []
     for k in options.shots:

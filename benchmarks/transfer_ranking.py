@@ -18,7 +18,7 @@ from sklearn.linear_model import LogisticRegression
 
 from sw_lightning import dataset_distance
 from sw_lightning.datamodules import Labelled, open_labelled
-from sw_lightning.labelled import METHODS
+from sw_lightning.labelled import METHODS, rank_sources
 
 ROWS = 440
 
@@ -55,7 +55,7 @@ def main() -> None:
     pairs = [(source, target) for source, target in product(sets, sets) if source != target]
     accuracy = np.array([transferred_accuracy(classifiers[source], sets[target][1]) for source, target in pairs])
     rows = []
-    for method in ("difference of means", *METHODS):
+    for method in ("difference of means", *METHODS, "rank_sources"):
         start, found = time.perf_counter(), []
         for source, target in pairs:
             first, second = sets[source][0], sets[target][1]
@@ -63,6 +63,8 @@ def main() -> None:
                 found.append(
                     dataset_distance(*first, *second, method=method, generator=torch.Generator().manual_seed(0)).item()
                 )
+            elif method == "rank_sources":
+                found.append(rank_sources({source: first}, second)[0][1])
             else:
                 found.append((first.points.mean(0) - second.points.mean(0)).norm().item())
         by_target = [

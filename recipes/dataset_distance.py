@@ -1,5 +1,6 @@
 """Measure the distances between two or more labelled data sets."""
 
+import math
 from collections.abc import Sequence
 from itertools import combinations
 from typing import TYPE_CHECKING, Any
@@ -16,7 +17,7 @@ from sw_lightning._runs._arguments import chosen_device
 from sw_lightning._runs._messages import is_first_rank, say
 from sw_lightning._runs._run import Run
 from sw_lightning.datamodules import ImageFolderDataModule, Labelled, match_columns, open_labelled
-from sw_lightning.labelled import compare_labelled, dataset_distance_matrix
+from sw_lightning.labelled import compare_labelled, dataset_distance_matrix, ranked_sources
 from sw_lightning.pictures import encode_pictures
 from sw_lightning.recipes import _flags as flags
 from sw_lightning.recipes._console import console
@@ -49,19 +50,25 @@ def main(arguments: Sequence[str] | None = None) -> None:
         "excess.png",
         "p_values.csv",
         "classes.csv",
+        "ranking.csv",
     ]
     options, run = start(flags.Distance, arguments, outputs)
     device = chosen_device(options)
+    if options.target is not None:
+        return _rank(options, run, device)
     if options.permutations is None:
         options.permutations = 3 if options.method.lower().startswith("otdd") else 99
     check_count("--permutations", options.permutations, 0)
     run.settings = settings_of(options)
     names, sets = (
-        (options.sets, _read_sets(options, run)) if options.sets else zip(*_digit_variants().items(), strict=True)
+        (options.sets, _read_sets(options.sets, options, run))
+        if options.sets
+        else zip(*_digit_variants().items(), strict=True)
     )
     pairs = [(points.to(device), labels) for points, labels in sets]
     settings = {
-        name: getattr(options, name) for name in ("method", "num_slices", "projection", "reduced_dim", "max_samples")
+        name: getattr(options, name)
+        for name in ("method", "slicer", "num_slices", "projection", "reduced_dim", "max_samples")
     }
     distances, errors = dataset_distance_matrix(
         pairs, generator=torch.Generator().manual_seed(options.seed), **settings
@@ -103,13 +110,41 @@ def main(arguments: Sequence[str] | None = None) -> None:
     run.finish(", ".join(names) if options.sets else "variants of scikit-learn's digits", results)
 
 
-def _read_sets(options: flags.Distance, run: Run) -> list[Labelled]:
+def _rank(options: flags.Distance, run: Run, device: str) -> None:
+    names = list(dict.fromkeys(options.sets))
+    if not names:
+        raise ValueError("--target ranks other sets as sources for it; name those too")
+    for name in ("method", "slicer", "projection", "permutations"):
+        if getattr(options, name) != getattr(flags.Distance(), name):
+            raise ValueError(f"--target has a distance of its own; leave out --{name}")
+    target, *sources = (
+        (rows.to(device), labels) for rows, labels in _read_sets([str(options.target), *names], options, run)
+    )
+    ranked = ranked_sources(dict(zip(names, sources, strict=True)), target, min(options.num_slices, 256), options.seed)
+    if not is_first_rank():
+        return
+    table, lines = [], []
+    for place, one in enumerate(ranked, 1):
+        alike = [
+            str(number)
+            for number, other in enumerate(ranked, 1)
+            if number != place and abs(one.distance - other.distance) <= 2 * math.hypot(one.error, other.error)
+        ]
+        table.append([place, *one, " ".join(alike)])
+        tie = f"; cannot be told apart from {', '.join(alike)}" if alike else ""
+        lines.append(f"{place:3}. {one.distance:8.4g} +- {one.error:<8.2g} {one.name}{tie}")
+    run.begin()
+    run.save_table("ranking.csv", [["rank", "source", "distance", "error", "cannot be told apart from"], *table])
+    run.finish(f"sources for {options.target}", {"ranking": [one._asdict() for one in ranked]}, "\n".join(lines))
+
+
+def _read_sets(names: Sequence[str], options: flags.Distance, run: Run) -> list[Labelled]:
     reading: dict[str, Any] = {
         "download": options.download,
         "image_size": options.image_size,
         "choice": converted(options, ColumnChoice),
     }
-    opened = [open_labelled(name, **reading) for name in options.sets]
+    opened = [open_labelled(name, **reading) for name in names]
     match_columns(opened)
     run.record.columns = opened[0].columns
     sets = [data.train for data in opened]

@@ -41,6 +41,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         target.points,
         target.labels,
         distance=options.method,
+        slicer=options.slicer,
         distance_options={"projection": options.projection},
         **{key: getattr(options, key) for key in ("num_slices", "lr", "seed")},
         **optimizer_arguments(options),

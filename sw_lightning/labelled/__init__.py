@@ -5,6 +5,7 @@ from sw_lightning.labelled._distance import METHODS, DistanceMatrix, dataset_dis
 from sw_lightning.labelled._kshot import classify, kshot_accuracies
 from sw_lightning.labelled._objective import DatasetObjective, OwnDistance
 from sw_lightning.labelled._otdd import ClassMatch, match_classes
+from sw_lightning.labelled._ranking import RankedSource, rank_sources, ranked_sources
 from sw_lightning.labelled._sets import Labelled
 
 __all__ = [
@@ -19,4 +20,5 @@ __all__ = [
     "dataset_distance_matrix",
     "kshot_accuracies",
     "match_classes",
+    "rank_sources",
 ]

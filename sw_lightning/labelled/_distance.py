@@ -35,6 +35,7 @@ def dataset_distance(
     labels2: Array,
     *,
     method: str = "swb1dg",
+    slicer: str = "sw",
     num_slices: int = 1000,
     generator: torch.Generator | None = None,
     projection: str = "linear",
@@ -54,6 +55,8 @@ def dataset_distance(
         labels2: Likewise.
         method: "swb1dg" or "swbg" (Bonet et al., 2025), "sotdd" (Nguyen et al., 2025), "otdd" with the exact label
             cost, or "otdd-gaussian" (Alvarez-Melis and Fusi, 2020).
+        slicer: "sw" for uniform directions, as published, or "qmc" for evenly spread ones. "classes" draws them in the
+            span of the second set's discriminants, which are the directions that part its classes.
         num_slices: L.
         generator: None follows the global seed.
         projection: "linear", or "conv" for images.
@@ -62,7 +65,7 @@ def dataset_distance(
         max_samples: Use at most this many random rows of each set. None uses all.
     """
     sets = [LabelledSet(x1, labels1, ("x1", "labels1")), LabelledSet(x2, labels2, ("x2", "labels2"))]
-    slicing = Slicing(num_slices, projection, reduced_dim, moment_rates)
+    slicing = Slicing(num_slices, projection, reduced_dim, moment_rates, slicer)
     return _matrix(sets, method, slicing, generator, max_samples).distances[0, 1]
 
 
@@ -70,6 +73,7 @@ def dataset_distance_matrix(
     sets: Sequence[tuple[Array, Array]],
     *,
     method: str = "swb1dg",
+    slicer: str = "sw",
     num_slices: int = 1000,
     generator: torch.Generator | None = None,
     projection: str = "linear",
@@ -79,17 +83,22 @@ def dataset_distance_matrix(
 ) -> DistanceMatrix:
     """``dataset_distance`` between all of ``sets``, each a pair (points, labels), which are projected only once.
 
-    "swbg" fits one embedding to all the sets, so its values differ slightly from those of single pairs.
+    "swbg" fits one embedding to all the sets, so its values differ slightly from those of single pairs. The
+    slicer "classes" takes the last set's discriminants.
     """
     if len(sets) < 2:
         raise ValueError(f"a distance matrix needs at least two data sets, got {len(sets)}")
     labelled = [LabelledSet(x, y, (f"set {i}", f"the labels of set {i}")) for i, (x, y) in enumerate(sets, 1)]
-    return _matrix(labelled, method, Slicing(num_slices, projection, reduced_dim, moment_rates), generator, max_samples)
+    return _matrix(
+        labelled, method, Slicing(num_slices, projection, reduced_dim, moment_rates, slicer), generator, max_samples
+    )
 
 
 def check_feasible(sets: Sequence[LabelledSet], method: str, slicing: Slicing) -> None:
     if method in SLICED_METHODS:
         slicing.check_shapes(sets)
+    elif slicing.slicer != "sw":
+        raise ValueError(f"{method} is solved exactly, with no slices; leave out slicer={slicing.slicer!r}")
     else:
         for pair in combinations(sets, 2):
             check_otdd_size(*pair)

@@ -39,7 +39,8 @@ class DatasetObjective:
         target: Shape (m, d). Without it, only the source can be read.
         target_labels: Likewise.
         distance: A method of ``dataset_distance``, or an ``OwnDistance``.
-        options: ``num_slices``, ``projection``, ``reduced_dim`` or ``moment_rates``, as for ``dataset_distance``.
+        options: ``slicer``, ``num_slices``, ``projection``, ``reduced_dim`` or ``moment_rates``. See
+            ``dataset_distance``.
 
     Attributes:
         start: The source's points, in their own shape.
@@ -64,8 +65,10 @@ class DatasetObjective:
             sets = comparable([self._source, self._target])
             if isinstance(self._distance, str):
                 check_feasible(sets, self._distance, self._slicing)
+                self._slicing = self._slicing.for_target(self._target)
         self.start = self._source.points.detach().cpu().reshape(-1, *self._source.row_shape)
         self.labels = self._source.labels()
+        self.slicer = self._slicing.slicer
         self.pair_by_name(False)
 
     def pair_by_name(self, wanted: bool) -> None:
@@ -126,6 +129,9 @@ class DatasetObjective:
         # Features carry 1/2 of a slice's squared length, or 1/(K + 1) beside K moments.
         parts = len(self._slicing.moment_rates) + 1 if self._distance == "sotdd" else 2
         dim = self._source.points.shape[1]
+        if (axes := self._slicing.axes) is not None:  # its directions crowd along the longest of these
+            sizes = torch.linalg.svdvals(axes.cpu()).square()
+            dim = max(1, int(sizes.sum() / sizes[0]))
         slices = self._slicing.num_slices
         return parts / 2 * dim * slices / (slices + dim - 1)
 

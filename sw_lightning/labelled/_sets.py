@@ -28,6 +28,7 @@ class LabelledSet:
         self.row_shape = tuple(as_tensor(points).shape[1:])
         self.points = as_points(names[0], points)
         codes, found = encode_labels(names[1], labels, len(self.points))
+        _check_classes(names[1], found, len(self.points))
         sizes, by_size = codes.bincount().sort(stable=True)
         self.names = [found[code] for code in by_size.tolist()]
         self.sizes = sizes.tolist()
@@ -58,6 +59,21 @@ class LabelledSet:
         runs = [(len(list(alike)), size) for size, alike in groupby(self.sizes)]
         parts = grouped.split([count * size for count, size in runs], dim=1)
         return torch.cat([summarise(part.unflatten(1, run)) for part, run in zip(parts, runs, strict=True)], dim=1)
+
+
+def _check_classes(name: str, labels: Sequence[Hashable], rows: int, few: int = 20) -> None:
+    """Measurements seldom repeat. Nor do the labels of a set with one row a class, but those count upwards."""
+    if len(labels) <= few or 3 * len(labels) <= rows:
+        return
+    try:
+        numbers = np.array(labels, float)
+    except (ValueError, TypeError):
+        return
+    if (numbers % 1).any() or np.ptp(numbers) > 10 * len(labels):
+        raise ValueError(
+            f"{name} has {len(labels):,} different numbers in {rows:,} rows, such as {labels[0]}, so they are no "
+            "classes; cut them into a few bins, or give the column of classes"
+        )
 
 
 def comparable(sets: Sequence[LabelledSet]) -> list[LabelledSet]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations
 
 import torch
@@ -11,10 +11,12 @@ from torch.nn.grad import conv2d_input
 from torch.utils.checkpoint import checkpoint
 
 from sw_lightning._common.checks import check_count, choose
-from sw_lightning._common.numerics import full_precision
+from sw_lightning._common.numerics import full_precision, unit
 from sw_lightning._common.random import Draws
+from sw_lightning.labelled._discriminants import discriminants
 from sw_lightning.labelled._label_terms import GaussianBusemann, LabelTerm, LineBusemann, Moments
 from sw_lightning.labelled._sets import LabelledSet
+from sw_lightning.slicers import Clouds, QMCSlicer, describe_slicer
 from sw_lightning.transport import Matching, line_costs
 
 _PUBLISHED_STACKS = {
@@ -55,6 +57,7 @@ def _halving_stack(side: int) -> list[tuple[int, int]]:
     return stack
 
 
+SLICERS = ("sw", "qmc", "classes")
 SLICED_METHODS = ("swb1dg", "swbg", "sotdd")
 # Slices are drawn in blocks of a fixed size, so that a seed gives the same ones whatever the sets.
 _BLOCK = 500
@@ -64,23 +67,39 @@ _MOST_REDUCED_DIM = 64
 
 @dataclass
 class Slicing:
-    """The settings of a sliced data-set distance."""
+    """The settings of a sliced data-set distance. ``axes`` are the target's discriminants, once they are known."""
 
     num_slices: int = 1000
     projection: str = "linear"
     reduced_dim: int = 10
     moment_rates: Sequence[float] = (1, 2, 3, 4, 5)
+    slicer: str = "sw"
+    axes: Tensor | None = None
 
     def __post_init__(self) -> None:
         check_count("num_slices", self.num_slices)
         check_count("reduced_dim", self.reduced_dim)
         self.projection = choose("projection", self.projection, ("linear", "conv"))
+        self.slicer = str(
+            self.slicer if isinstance(self.slicer, str) else (describe_slicer(self.slicer) or [self.slicer])[0]
+        )
+        if (name := self.slicer.strip().lower()) not in SLICERS:
+            raise ValueError(
+                f"the slicer {self.slicer!r} has no meaning for labelled sets; choose one of: {', '.join(SLICERS)}. "
+                "A distance such as swbg is chosen by its method"
+            )
+        self.slicer = name
+        if self.slicer != "sw" and self.projection == "conv":
+            raise ValueError(f"projection='conv' draws its own directions; leave out slicer={self.slicer!r}")
         if self.reduced_dim > _MOST_REDUCED_DIM:
             raise ValueError(
                 f"reduced_dim={self.reduced_dim} is past the limit of {_MOST_REDUCED_DIM}; its cost is cubic"
             )
         if len(self.moment_rates) == 0 or not all(0 <= rate < math.inf for rate in self.moment_rates):
             raise ValueError(f"moment_rates must be one or more numbers of at least 0, got {self.moment_rates!r}")
+
+    def for_target(self, target: LabelledSet) -> "Slicing":
+        return replace(self, axes=discriminants(target)) if self.slicer == "classes" and self.axes is None else self
 
     def costs(self, method: str, sets: Sequence[LabelledSet], generator: torch.Generator | None) -> Tensor:
         """W_2^2 on each slice, shape (pairs, L), with pairs in the order of ``itertools.combinations``."""
@@ -99,10 +118,10 @@ class Slicing:
 
         costs = []
         with full_precision(points.device):
-            term = self._term(method, sets)
+            term, aimed = self._term(method, sets), self.for_target(sets[-1])
             for start in range(0, self.num_slices, _BLOCK):
                 count = min(_BLOCK, self.num_slices - start)
-                block = [self._directions(draws, count, sets[0]), *term.draw(draws, count)]
+                block = [aimed._directions(draws, count, sets[0]), *term.draw(draws, count)]
                 for chunk in zip(*(part.split(max(8, _CHUNK_VALUES // rows)) for part in block), strict=True):
                     costs.append(checkpoint(costs_of, *chunk, use_reentrant=False) if recompute else costs_of(*chunk))
         return torch.cat(costs, dim=1)
@@ -115,6 +134,10 @@ class Slicing:
         return LineBusemann(sets)
 
     def _directions(self, draws: Draws, count: int, like: LabelledSet) -> Tensor:
+        if self.axes is not None:
+            return unit(draws.sphere(count, len(self.axes)) @ self.axes.to(like.points))
+        if self.slicer == "qmc":
+            return QMCSlicer().directions(Clouds(like.points, like.points, Matching(2), draws.generator), count)
         if self.projection == "linear":
             return draws.sphere(count, like.points.shape[1])
         return convolutional_directions(draws, count, like.row_shape)

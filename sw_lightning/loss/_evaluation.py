@@ -8,7 +8,7 @@ from torch import Tensor
 
 from sw_lightning._common.checks import Array, as_tensor, check_clouds, normalised_weights, working_dtype
 from sw_lightning._common.numerics import full_precision, is_readable, safe_power, tame_padding
-from sw_lightning.loss._objectives import PLAIN, Objective
+from sw_lightning.loss._objectives import PLAIN, GreatCircles, Objective
 from sw_lightning.loss._record import LossRecord
 from sw_lightning.slicers import Clouds, Slicer
 from sw_lightning.transport import Matching, largest_slice_gap
@@ -21,8 +21,8 @@ def evaluate(
     with full_precision(clouds.random.device):
         if directions is None:
             directions = (
-                objective.draw(clouds, num_slices)
-                if objective.spherical
+                slicer.circles(clouds, num_slices)
+                if isinstance(slicer, GreatCircles)
                 else _choose_directions(clouds, slicer, num_slices)
             )
         slices = checked_slices(directions, clouds, objective)

@@ -77,6 +77,7 @@ def spherical_sliced_wasserstein(
     x: Tensor,
     y: Tensor | Law,
     *,
+    slicer: str | Slicer = "sw",
     num_slices: int = 50,
     p: float = 2,
     root: bool = False,
@@ -92,6 +93,7 @@ def spherical_sliced_wasserstein(
     Args:
         x: Rows of length 1, shape (..., n, d).
         y: The same, shape (..., m, d), or a ``Law`` on the sphere. ``UniformSphere()`` has a closed form for p = 2.
+        slicer: "sw", or "qmc" for circles that are spread more evenly.
         directions: Two orthonormal vectors for each circle, shape (L, 2, d) or (..., L, 2, d).
 
     The other arguments and the result are as for ``sliced_wasserstein``.
@@ -101,7 +103,8 @@ def spherical_sliced_wasserstein(
     """
     objective = Objective(spherical=True)
     weights = (x_weights, y_weights)
-    return _loss(objective, x, y, _GREAT_CIRCLES, num_slices, p, root, weights, directions, generator)
+    circles = _GREAT_CIRCLES if slicer == "sw" else GreatCircles(slicer)
+    return _loss(objective, x, y, circles, num_slices, p, root, weights, directions, generator)
 
 
 def unbalanced_sliced_wasserstein(

@@ -22,7 +22,7 @@ from sw_lightning.loss._laws import (
     shift_and_stretch,
     weighted_costs,
 )
-from sw_lightning.slicers import Clouds, Slicer
+from sw_lightning.slicers import Clouds, QMCSlicer, Slicer, UniformSlicer, make_slicer
 from sw_lightning.transport import (
     Matching,
     circle_costs,
@@ -89,14 +89,6 @@ class Objective:
                     f"use torch.nn.functional.normalize({name}, dim=-1)"
                 )
 
-    def draw(self, clouds: Clouds, count: int) -> Tensor:
-        """Uniform great circles."""
-        first, second = clouds.random.normal(2, count, clouds.dim)
-        first = unit(first)
-        for _ in range(2):  # once more, for a draw that was nearly parallel
-            second = unit(second - (second * first).sum(1, keepdim=True) * first)
-        return torch.stack([first, second], 1)
-
     def _by_pair(self, slices: Tensor) -> Tensor:
         return slices.transpose(0, 1) if self.per_pair else slices
 
@@ -128,6 +120,25 @@ PLAIN = Objective()
 
 class GreatCircles(Slicer):
     """The spherical loss's slicer. Angles do not shrink with the dimension, so there is no factor to make up for."""
+
+    def __init__(self, slicer: str | Slicer = "sw") -> None:
+        super().__init__()
+        self.lines = make_slicer(slicer)
+        if type(self.lines) not in (UniformSlicer, QMCSlicer):
+            raise ValueError(
+                f"the slicer {slicer!r} chooses lines, and the sphere is sliced by circles; use 'sw' or 'qmc'"
+            )
+
+    def circles(self, clouds: Clouds, count: int) -> Tensor:
+        """Each is uniform, and is given by two orthonormal vectors."""
+        if type(self.lines) is UniformSlicer:
+            first, second = clouds.random.normal(2, count, clouds.dim)
+        else:
+            first, second = (self.lines.directions(clouds, count) for _ in range(2))
+        first = unit(first)
+        for _ in range(2):  # once more, for a draw that was nearly parallel
+            second = unit(second - (second * first).sum(1, keepdim=True) * first)
+        return torch.stack([first, second], 1)
 
     def scaling(self, ambient_dim: int, effective_dim: float, p: float) -> float:
         return 1.0

@@ -33,6 +33,7 @@ class DatasetFlow(Flow):
         target_labels: Likewise.
         distance: A method of ``dataset_distance``, or your own rooted distance, called with the points, their class
             numbers, the target, its class numbers and a generator.
+        slicer: "sw", "qmc" or "classes", as for ``dataset_distance``.
         distance_options: ``projection``, ``reduced_dim`` or ``moment_rates``, as for ``dataset_distance``.
         num_slices: L, over all devices.
         lr: "auto" takes Polyak's step, up to the limit that L slices allow, and decays it at the end.
@@ -54,6 +55,7 @@ class DatasetFlow(Flow):
         target_labels: Any = None,
         *,
         distance: str | OwnDistance = "swb1dg",
+        slicer: str = "sw",
         distance_options: Mapping[str, Any] | None = None,
         num_slices: int = 500,
         lr: float | str = "auto",
@@ -81,7 +83,12 @@ class DatasetFlow(Flow):
             self._own_objects.append("distance")
         options = {"moment_rates": _FLOW_MOMENT_RATES, **(distance_options or {})}
         self._distance = DatasetObjective(
-            source, source_labels, target, target_labels, distance, {**options, "num_slices": num_slices}
+            source,
+            source_labels,
+            target,
+            target_labels,
+            distance,
+            {**options, "num_slices": num_slices, "slicer": slicer},
         )
         self._distance.pair_by_name(pair_by_name)
         self._start_at(self._distance.start)
@@ -89,6 +96,7 @@ class DatasetFlow(Flow):
             source=self._distance.start.clone(),
             source_labels=self._distance.labels,
             distance="swb1dg" if callable(distance) else distance,
+            slicer=self._distance.slicer,
             distance_options=options,
             pair_by_name=pair_by_name,
         )
