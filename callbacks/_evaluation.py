@@ -266,7 +266,7 @@ class EvaluatingCallback(EitherCallback):
         if isinstance(pl_module, SWModule):
             x, y = pl_module.in_data_units(batch, x.detach(), y.detach())
         if isinstance(pl_module, NetworkModule):
-            self._row_shape, x, y = y.shape[1:], x.flatten(1), y.flatten(1)
+            self._row_shape, x, y = x.shape[1:], x.flatten(1), y.flatten(1)
         if isinstance(pl_module, NetworkModule) and not self._has_started:  # by now it has fitted its start
             x = pl_module.untranslated(batch, x)
         if self._seen and self._seen[-1][0].shape[-1] != x.shape[-1]:

@@ -134,7 +134,8 @@ class GreatCircles(Slicer):
         if type(self.lines) is UniformSlicer:
             first, second = clouds.random.normal(2, count, clouds.dim)
         else:
-            first, second = (self.lines.directions(clouds, count) for _ in range(2))
+            # Two even sequences would be correlated, so only the first vector comes from one.
+            first, second = self.lines.directions(clouds, count), clouds.random.normal(count, clouds.dim)
         first = unit(first)
         for _ in range(2):  # once more, for a draw that was nearly parallel
             second = unit(second - (second * first).sum(1, keepdim=True) * first)

@@ -88,7 +88,9 @@ class SWGenerator(NetworkModule):
     def _on_begun(self, training: Batch) -> None:
         for loss in self._feature_loss:
             labels = self.learner.body.conditions.labels(training.target_context)
-            loss.fit(training.target, labels, self.device)
+            # A datamodule may have flattened its pictures.
+            shape = self.sample(2, torch.Generator().manual_seed(0)).shape[1:]
+            loss.fit(training.target.view(-1, *shape), labels, self.device)
 
     def clouds(self, batch: Any) -> CloudPair:
         if not self._feature_loss:
@@ -97,7 +99,7 @@ class SWGenerator(NetworkModule):
         rows = self._with_inputs(self._checked(batch))
         made = self.learner.moved(rows)
         if not loss.is_fitted:  # before a fit, as in Lightning's sanity check, this batch stands in for the target
-            return CloudPair(*map(loss.encoder.rows, (made, rows.target)))
+            return CloudPair(*map(loss.encoder.rows, (made, rows.target.view(-1, *made.shape[1:]))))
         first, *_ = found = loss.train(self.training).clouds(
             made, self.learner.body.conditions.labels(rows.target_context), step
         )
