@@ -1,9 +1,9 @@
 """Small numerical helpers that keep values and gradients finite, and memory bounded."""
 
 import math
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from functools import cache
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -31,10 +31,33 @@ def orthonormalise(vectors: Tensor) -> Tensor:
 
 
 def full_precision(device: torch.device) -> AbstractContextManager[object]:
-    """Switch autocast off, if it is on."""
-    if device.type != "meta" and torch.is_autocast_enabled(device.type):
-        return torch.autocast(device.type, enabled=False)
-    return nullcontext()
+    """Switch off autocast and rounded float32 products, such as TF32. Both lose the digits of rows far from 0."""
+    is_cast = device.type != "meta" and torch.is_autocast_enabled(device.type)
+    uncast = torch.autocast(device.type, enabled=False) if is_cast else nullcontext()
+    return uncast if torch.compiler.is_compiling() or (mode := _product_mode()) == "highest" else _exact(mode, uncast)
+
+
+def _product_mode() -> str:
+    try:
+        return torch.get_float32_matmul_precision()
+    except RuntimeError:  # it was set for one backend, which that function cannot express
+        return str(torch.backends.cuda.matmul.fp32_precision)
+
+
+@contextmanager
+def _exact(mode: str, inner: AbstractContextManager[object]) -> Iterator[None]:
+    is_general = mode in ("high", "medium")
+    choose = (
+        torch.set_float32_matmul_precision
+        if is_general
+        else partial(setattr, torch.backends.cuda.matmul, "fp32_precision")
+    )
+    choose("highest" if is_general else "ieee")
+    try:
+        with inner:
+            yield
+    finally:
+        choose(mode)
 
 
 def squared_distances(x: Tensor, y: Tensor) -> Tensor:
@@ -42,7 +65,7 @@ def squared_distances(x: Tensor, y: Tensor) -> Tensor:
     device = x.device if x.is_cuda else torch.device("cpu")
     x = x.detach().to(device).double()
     y = y.detach().to(device).double()
-    centre = x.mean(0)
+    centre = x[:: 1 + len(x) // 64].median(0).values  # a far row would drag the mean away from all the others
     x = x - centre
     y = y - centre
     return torch.addmm(y.square().sum(1), x, y.T, alpha=-2).add_(x.square().sum(1)[:, None]).clamp_min_(0).cpu()

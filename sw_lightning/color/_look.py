@@ -58,6 +58,8 @@ class Look:
 
     def __call__(self, photo: Photo, strength: float | None = None, keep_luminance: bool | None = None) -> Photo:
         """The recoloured picture, with its opacity unchanged."""
+        if photo.rgb.dtype != np.uint8:
+            raise ValueError(f"a Photo holds uint8 pixels, got {photo.rgb.dtype}; scale them to 0 to 255 and convert")
         field = self._field(strength, keep_luminance).permute(3, 0, 1, 2)[None]
         pixels = torch.from_numpy(np.ascontiguousarray(photo.rgb)).view(-1, 3)
         generator = derived_generator("dither")

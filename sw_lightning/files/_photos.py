@@ -149,13 +149,20 @@ def _colour(image: Image.Image, path: Path) -> Photo:
     if profile:
         try:
             given = ImageCms.ImageCmsProfile(io.BytesIO(profile))
-            if "srgb" not in ImageCms.getProfileDescription(given).lower():
-                image = (
-                    ImageCms.profileToProfile(image, given, ImageCms.createProfile("sRGB"), outputMode="RGB") or image
-                )
+            image = _in_srgb(image, given)
         except (ImageCms.PyCMSError, OSError):
             _log.warning(f"{path}: its colour profile cannot be applied, so its values are read as sRGB.")
     return Photo(np.array(image.convert("RGB")), alpha)
+
+
+def _in_srgb(image: Image.Image, profile: ImageCms.ImageCmsProfile) -> Image.Image:
+    """A profile is judged by what it does. One that is sRGB but for rounding leaves the pixels exactly as they are."""
+    transform = ImageCms.buildTransform(profile, ImageCms.createProfile("sRGB"), image.mode, "RGB")
+    if image.mode == "RGB":
+        colours = (51 * np.indices((6, 6, 6), np.uint8)).reshape(3, 1, -1).transpose(1, 2, 0)
+        if np.abs(np.array(transform.apply(Image.fromarray(colours)), int) - colours).max() <= 1:
+            return image
+    return transform.apply(image)
 
 
 def picture_files(folder: FileName) -> list[Path]:

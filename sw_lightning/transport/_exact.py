@@ -74,6 +74,13 @@ def plan_and_potentials(
         raise RuntimeError(f"exact transport did not converge in {limit:,} iterations: {log['warning']}")
     # Masses are differences of rounded sums, so dust may land on far pairs and hide a distance of 0.
     rows, columns = (plan > 1e-14).nonzero()
+    if 0 < (used := matrix[rows, columns].max()) < 1e-8:
+        # Far pairs that the plan avoids have pushed the others below those tolerances. A plan that still avoids them
+        # when their costs are capped is optimal without the cap too.
+        capped = torch.from_numpy(matrix.clip(max=1e4 * used) * (high - low))
+        finer, potentials = plan_and_potentials(capped, x_weights, y_weights, max_iterations)
+        if matrix[finer.rows, finer.columns].max() < 1e4 * used:
+            return finer, potentials
     support = Plan(torch.from_numpy(rows), torch.from_numpy(columns), torch.from_numpy(plan[rows, columns]))
     return support, [torch.from_numpy(log[side] * (high - low)) for side in "uv"]
 
@@ -101,6 +108,11 @@ def exact_wasserstein(
     Raises:
         RuntimeError: If the solver stops before the optimum. An unconverged value is never returned.
     """
+    if max(np.ndim(x), np.ndim(y)) > 2:
+        raise ValueError(
+            f"x and y have the shapes {tuple(np.shape(x))} and {tuple(np.shape(y))}, but must be one pair of clouds; "
+            "loop over a batch of clouds, or flatten pictures with .flatten(1)"
+        )
     x = as_points("x", x)
     y = as_points("y", y)
     check_clouds(x, y)

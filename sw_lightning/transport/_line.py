@@ -120,7 +120,7 @@ def matched_places(a: Tensor, b: Tensor, matching: Matching) -> tuple[Tensor, Te
 
 def tuned_solver(like: Tensor, matching: Matching) -> Solver | None:
     """The solver with closed-form gradients for this problem, or None where only plain torch will do."""
-    if matching.portable or torch.compiler.is_compiling():
+    if matching.portable or torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
         return None
     for weights in (matching.a_weights, matching.b_weights):
         if weights is not None and weights.requires_grad:

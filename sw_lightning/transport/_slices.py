@@ -16,6 +16,9 @@ def slice_costs(x: Tensor, y: Tensor, directions: Tensor, matching: Matching) ->
 
     Clouds (n, d) and (m, d) give shape (L,). Batches (pairs, n, d) and (pairs, m, d) give (pairs, L).
     """
+    if torch.compiler.is_compiling():  # a graph cannot switch TF32 off, and centred rows lose little to it
+        centre = y.detach().mean(-2, keepdim=True)
+        x, y = x - centre, y - centre
 
     def costs_of(part: Tensor) -> Tensor:
         with full_precision(x.device):
