@@ -65,7 +65,8 @@ def logged_step(trainer: Trainer) -> int:
     """The axis of ``self.log``, where ``global_step`` counts each optimiser's updates. A flow counts its own."""
     if isinstance(trainer.lightning_module, SWModule):
         return trainer.global_step
-    return min(trainer.global_step, trainer.fit_loop.epoch_loop._batches_that_stepped + 1)
+    stepped = trainer.fit_loop.epoch_loop._batches_that_stepped  # it does not yet count the present batch
+    return trainer.global_step if trainer.global_step <= stepped + 1 else stepped
 
 
 def log_scalars(trainer: Trainer, scalars: Mapping[str, float]) -> None:

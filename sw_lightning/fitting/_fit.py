@@ -111,7 +111,7 @@ def finish(begun: Begun, step: int) -> Model:
     if method.stand_in and problem.validation is not None and _prefers(begun, aside, score or 0.0):
         # The network may only lack what the last steps mend, so the two are compared again with those.
         rivals_after = _last_steps(begun, aside)
-        if _prefers(begun, aside + rivals_after, begun.score(used + after)):
+        if choices.is_hopeless or _prefers(begun, aside + rivals_after, begun.score(used + after)):
             used, aside, after = aside, used, rivals_after
     limits = [] if learner.limits is None else [Limits(limits=learner.limits.clone())]
     learner.arrange(learner.start + used + after + Map(limits), aside)

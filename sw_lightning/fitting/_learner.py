@@ -137,7 +137,7 @@ class Learner(nn.Module):
         levels = () if method.network is Potential else self.levels
         is_flow = method.network is FlowNetwork
         outputs = min(dim, method.components) + 1 if is_flow else dim
-        inputs = (model.noise_dim if isinstance(model, Generation) else outputs) + Conditions(levels).width
+        inputs = (model.noise_dim if isinstance(model, Generation) and of_noise else outputs) + Conditions(levels).width
         built: Any = method.network([inputs, *hidden, outputs])
         return Flow(built, levels, method.passes) if is_flow else Residual(built, levels, of_noise)
 

@@ -12,6 +12,7 @@ from sw_lightning._common.checks import check_positive
 from sw_lightning.fitting._penalties import Penalty
 from sw_lightning.fitting._stopping import Stopping
 from sw_lightning.fitting._teaching import Teaching
+from sw_lightning.maps import FlowNetwork
 from sw_lightning.slicers import Slicer
 from sw_lightning.stages import Step
 
@@ -122,17 +123,25 @@ class Method:
     def with_effort(self, effort: float, rows: float = math.inf) -> "Method":
         """This method with about ``effort`` times the arithmetic, for that many rows in the smaller cloud.
 
-        Widths and batches each grow by its cube root, and the number of steps stays, so that GPUs are filled.
+        The number of steps stays, so that GPUs are filled. Most goes to the batches, since a much wider network learns
+        its rows by heart. A better flow has sharper paths, so it also gets more passes.
         """
         check_positive("effort", effort)
-        growth = (effort * min(1.0, rows / self.full_rows)) ** (1 / 3)
+        root, shrinking = effort ** (1 / 3), min(1.0, rows / self.full_rows) ** (1 / 3)
+        is_flow = self.network is FlowNetwork
         teaching = self.teaching and replace(
             self.teaching,
-            batch_size=_grown(self.teaching.batch_size, effort ** (1 / 3)),
-            block=min(8192, _grown(self.teaching.block, effort ** (1 / 3))),
-            pairs=_grown(self.teaching.pairs, effort ** (1 / 3)),
+            batch_size=_grown(self.teaching.batch_size, root**2),
+            block=min(8192, _grown(self.teaching.block, root)),
+            pairs=_grown(self.teaching.pairs, root**2),
         )
-        return replace(self, growth=self.growth * growth, batch_size=_grown(self.batch_size, growth), teaching=teaching)
+        return replace(
+            self,
+            growth=self.growth * root**0.5 * shrinking,
+            batch_size=_grown(self.batch_size, (root if is_flow else root**2) * shrinking),
+            passes=max(2, round(self.passes * root)),
+            teaching=teaching,
+        )
 
     def hidden_widths(self, dim: int) -> Sequence[int]:
         return [_grown(width, self.growth) for width in (self.hidden(dim) if callable(self.hidden) else self.hidden)]

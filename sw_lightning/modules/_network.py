@@ -153,6 +153,11 @@ class NetworkModule(SWModule):
             self._keep_settings(effort=effort)
             self._build(learner.map, None, learner.levels, learner.free)
 
+    @property
+    def is_network_left_out(self) -> bool:
+        """Whether the finished fit preferred a map without the network."""
+        return self.learner.is_network_left_out
+
     def use_rows(self, rows: Batch, validation: float | None = None, columns: list[str] | None = None) -> Batch:
         """Take all rows of the coming fit, and return those that its batches should be drawn from.
 

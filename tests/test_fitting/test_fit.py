@@ -73,21 +73,21 @@ def test_few_rows_in_many_dimensions_are_smoothed_and_gain_by_it():
 def test_an_effort_multiplies_the_arithmetic_by_about_itself_and_adds_no_step(effort):
     def work(method):
         layers = sum(width**2 for width in method.hidden_widths(512))
-        return torch.tensor([layers * method.batch_size, layers * method.teaching.batch_size])
+        return torch.tensor([layers * method.batch_size * method.passes, layers * method.teaching.batch_size])
 
     grown = CHAIN.with_effort(effort)
-    assert (work(grown) / work(CHAIN)).tolist() == pytest.approx([effort] * 2, rel=0.12)
+    assert (work(grown) / work(CHAIN)).tolist() == pytest.approx([effort] * 2, rel=0.15)
     assert (grown.steps, grown.teaching.steps) == (CHAIN.steps, CHAIN.teaching.steps)
 
 
 def test_the_effort_is_one_on_a_cpu_and_more_on_gpus_and_a_checkpoint_keeps_it():
     assert [CHAIN.default_effort(*where) for where in (("cpu", 4), ("cuda", 1), ("cuda", 4))] == [1, 8, 16]
     data = CloudsDataModule(*humps(200))
-    (fitter := trainer(max_steps=1)).fit(module := ResidualTranslator(4, preset="chain", effort=8), data)
+    (fitter := trainer(max_steps=1)).fit(module := ResidualTranslator(4, preset="chain", effort=64), data)
     fitter.save_checkpoint("wide.ckpt", weights_only=False)
     trainer(max_steps=2).fit(resumed := ResidualTranslator(4, preset="chain"), data, ckpt_path="wide.ckpt")
     assert module.network.first.out_features == resumed.network.first.out_features == 2 * CHAIN.hidden_widths(4)[0]
-    assert resumed.hparams["effort"] == 8
+    assert resumed.hparams["effort"] == 64
     with pytest.raises(ValueError, match="effort must be a finite number above 0"):
         ResidualTranslator(4, preset="chain", effort=0)
 

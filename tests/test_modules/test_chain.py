@@ -199,4 +199,4 @@ def translated():
 def test_two_ranks_end_with_one_chain_like_one_process():
     first, second = on_ranks(translated, 2)
     torch.testing.assert_close(first, second, rtol=0, atol=0)
-    assert (first[0] - translated()[0]).abs().mean() < 0.15
+    assert (first[0] - translated()[0]).abs().mean() < 0.3

@@ -25,7 +25,7 @@ WITHOUT = {
     "batch norm": {"network": STANDARD.network},
     "spread at the start": {"network": PAPER.network},
     "teaching": {"teaching": None},
-    "smoothing": {"teaching": Teaching(smoothings=(0.5,))},
+    "smoothing": {"teaching": Teaching(smoothings=(0.0,))},
     "features": {"features": 0},
     "blur": {"teaching": Teaching(blur=0.0)},
     "penalty": {"penalty": None},

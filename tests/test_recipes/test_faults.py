@@ -10,6 +10,7 @@ import sys
 import time
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -292,7 +293,7 @@ def test_a_run_that_is_killed_while_it_reports_gives_the_same_verdict_when_resum
 def test_a_run_that_is_stopped_during_flow_matching_resumes_with_its_effort(monkeypatch):
     flags = [*FLAGS, "--steps", 3, "--effort", 2]
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr("sw_lightning.fitting._teaching.path", lambda *_: signal.raise_signal(signal.SIGINT))
+        patch.setattr("sw_lightning.fitting._teaching.path", Mock(side_effect=KeyboardInterrupt))
         recipe("translate", *flags)
     resumed = recipe("translate", "--resume")
     assert resumed["settings"]["effort"] == 2
