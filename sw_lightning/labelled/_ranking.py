@@ -68,7 +68,7 @@ def ranked_sources(
     for name, ours in zip(sources, all_ours, strict=True):
         means = [halves.mean((0, 1)) for halves in (theirs, ours)]
         noises = [halves.diff(dim=1).square().sum(-1).mean((0, 1)) / 4 for halves in (theirs, ours)]
-        costs = torch.cdist(*means).square() - noises[0][:, None] - noises[1]
+        costs = torch.cdist(means[0], means[1]).square() - noises[0][:, None] - noises[1]
         partners = costs.argmin(1)
         rows, columns = linear_sum_assignment(shares[:, None] * costs)
         partners[rows] = torch.from_numpy(columns)

@@ -129,7 +129,8 @@ class SlicedFeatureLoss(nn.Module):
             device: Where the encoder runs. None is where its weights are, or else the inputs.
         """
         if hasattr(real, "shape"):
-            real = zip(*(as_tensor(part).split(256) for part in (real, labels) if part is not None), strict=True)
+            given: list[Any] = [part for part in (real, labels) if part is not None]
+            real = zip(*(as_tensor(part).split(256) for part in given), strict=True)
         generator = derived_generator(self._seed, "target", group.rank())
         kept: list[list[Tensor]] = []
         size, highest = 0, 1.0

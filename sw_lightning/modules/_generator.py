@@ -80,7 +80,7 @@ class SWGenerator(NetworkModule):
         if features is not None:
             if self._method.coordinates is not None:
                 raise ValueError("features= needs your own network= or a picture_shape=, and no preset")
-            options = {"num_slices": self.loss.num_slices, "p": self.loss.p, "seed": self.seed}
+            options: dict[str, Any] = {"num_slices": self.loss.num_slices, "p": self.loss.p, "seed": self.seed}
             self._feature_loss = [SlicedFeatureLoss(features, deepcopy(self.loss.slicer), **options)]
             self._own_objects.append("features")
             self._reads_all = True
