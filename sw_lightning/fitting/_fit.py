@@ -237,7 +237,7 @@ def _knows_by_heart(body: Body, training: Batch, validation: Batch, device: torc
     """Such a network scatters new rows more widely than those that it was taught on."""
     parts = (_standard(body, rows.sample(2000), device) for rows in (training, validation))
     known, new = (body.moved(rows.source, rows.source_context).var(0).sum().item() for rows in parts)
-    return group.agreed(new - 1.25 * known, device) > 0
+    return group.agreed(new - 1.3 * known, device) > 0
 
 
 @torch.no_grad()
