@@ -60,14 +60,15 @@ class SWGenerator(NetworkModule):
         network: nn.Module | None = None,
         picture_shape: Sequence[int] | None = None,
         features: FeatureEncoder | None = None,
+        num_classes: int | None = None,
         **settings: Any,
     ) -> None:
         if picture_shape is not None:
             if network is not None:
                 raise ValueError("picture_shape builds a network of its own; give only one of it and network=")
             noise_dim = 64 if noise_dim is None else noise_dim
-            network = PictureNetwork(noise_dim, picture_shape, settings.get("num_classes") or 0)
-        super().__init__(dim, hidden, network=network, **settings)
+            network = PictureNetwork(noise_dim, picture_shape, num_classes or 0)
+        super().__init__(dim, hidden, network=network, num_classes=num_classes, **settings)
         self.noise_dim = self._method.noise_dim(dim) if noise_dim is None else noise_dim
         check_count("noise_dim", self.noise_dim)
         model = Generation(dim if self._method.coordinates else None, self.noise_dim, self.num_classes)

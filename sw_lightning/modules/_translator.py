@@ -25,7 +25,7 @@ class ResidualTranslator(NetworkModule):
         network: Your own f. With no preset it is used as it is.
         num_classes: Send each row to the target's rows of its own class. Labels are whole numbers from 0, and your own
             network is called as ``network(rows, labels)``. Without it, labels are ignored.
-        effort: About that many times the arithmetic, spent on a wider network and larger batches. None is 1 on CPUs,
+        effort: About that many times the arithmetic, spent on larger batches and a wider network. None is 1 on CPUs,
             and more on GPUs. The SW steps take their batches from your loader, whatever the effort.
         shares: "free" lets groups of rows have different shares in the two clouds. "equal" matches the whole clouds.
         keep: Covariates, in which matched rows must be alike: each one's classes, or None for a number. Batches then
@@ -57,11 +57,13 @@ class ResidualTranslator(NetworkModule):
         hidden: Sequence[int] | None = None,
         *,
         network: nn.Module | None = None,
+        num_classes: int | None = None,
+        effort: float | None = None,
         shares: str = "equal",
         keep: Mapping[str, Sequence[str] | None] | None = None,
         **settings: Any,
     ) -> None:
-        super().__init__(dim, hidden, network=network, **settings)
+        super().__init__(dim, hidden, network=network, num_classes=num_classes, effort=effort, **settings)
         is_free = choose("shares", shares, ("equal", "free")) == "free"
         if keep and self.num_classes:
             raise ValueError(
