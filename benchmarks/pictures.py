@@ -86,7 +86,7 @@ def main() -> None:
     flags = parser(__doc__)
     flags.add_argument("--kinds", choices=KINDS, nargs="+", default=list(KINDS))
     flags.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    flags.add_argument("--steps", type=int, default=1000)
+    flags.add_argument("--steps", type=int, default=700)
     flags.add_argument("--seconds", type=float, default=300, help="of CPU time for the Fréchet loss")
     flags.add_argument("--out", type=Path, help="a folder for pictures of the samples")
     options = flags.parse_args()

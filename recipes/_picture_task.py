@@ -68,7 +68,7 @@ def _resolved(given: flags.Generate) -> flags.Generate:
         raise ValueError(f"--features trains a convolutional network of its own; leave out --{name}")
     resolve_devices(options)
     check_count("--samples", options.samples)
-    options.steps = round(1000 * (options.effort or 1)) if options.steps is None else options.steps
+    options.steps = round(700 * (options.effort or 1)) if options.steps is None else options.steps
     options.batch_size = 128 if options.batch_size is None else options.batch_size
     options.eval_every = max(1, options.steps // 5) if options.eval_every is None else options.eval_every
     return options
