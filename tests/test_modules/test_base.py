@@ -234,7 +234,7 @@ def spawned(strategy):
 @pytest.mark.parametrize("strategy", ["ddp_spawn", "ddp_notebook"])
 def test_the_parent_of_spawned_workers_gets_their_results(strategy):
     """In a process of its own, since a fork of one that has used OpenMP can hang."""
-    script = f"import runpy; runpy.run_path({__file__!r})['spawned']({strategy!r})"
+    script = f"import runpy, torch; torch.manual_seed(0); runpy.run_path({__file__!r})['spawned']({strategy!r})"
     environment = os.environ | {"PYTHONPATH": str(ROOT / "tests"), "OMP_NUM_THREADS": "1"}
     done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True, timeout=200)
     assert done.returncode == 0, done.stderr
