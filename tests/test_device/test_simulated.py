@@ -106,13 +106,15 @@ def steady_step(sim, module, *callbacks):
 
 def step_costs():
     sim = simulated()
-    default = ResidualTranslator(6, preset="auto")
+    default = ResidualTranslator(6, [64] * 3, preset="auto", effort=1)
     modules = {"default": default}
     if dist.get_world_size() == 1:
         modules["learned"] = ResidualTranslator(6, [8, 8], preset="auto", slicer="learned")
         modules["optimal"] = ResidualTranslator(6, [8, 8], preset="optimal")
         modules["generator"] = SWGenerator(6, [8, 8], preset="auto")
-    costs = {"bare": steady_step(sim, Stranger(FlowNetwork([6, 64, 64, 64, 6]), torch.nn.MSELoss()))}
+    bare = FlowNetwork([6, 64, 64, 64, 6])
+    bare.forward = partial(bare.forward, passes=default.method.passes)
+    costs = {"bare": steady_step(sim, Stranger(bare, torch.nn.MSELoss()))}
     costs["seeded"] = steady_step(sim, Stranger(torch.nn.Linear(6, 6), SlicedWassersteinLoss(seed=0, lockstep=True)))
     generator = modules.pop("generator", None)
     costs |= {name: steady_step(sim, module, ESSFCallback()) for name, module in modules.items()}
@@ -129,8 +131,8 @@ def test_a_steady_step_never_waits_and_adds_little(ranks):
     for name, found in costs.items():
         assert found[1] <= waits and found[2] <= collectives + 2 and found[3] <= uploaded, name
         assert found[4] <= waits, name
-    # The features of both clouds cost about two more passes through the network.
-    assert costs["default"][0] <= 1.3 * launches
+    # Beside the same flow under a plain loss, it runs the start, the smoothing and both clouds' features.
+    assert costs["default"][0] <= launches + 150
     torch.testing.assert_close(results[-1][1], weights, rtol=0, atol=0)
 
 
