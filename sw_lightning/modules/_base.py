@@ -218,8 +218,10 @@ class SWModule(StoredModule):
         return steps if steps > 0 else math.inf
 
     def _automatic_rule(self, optimizer: Optimizer) -> RateRule:
-        # Past the edge of stability, only the decay at a run's end makes the weights settle.
-        factor = None if self._session.total_steps < math.inf or self.trainer.lr_scheduler_configs else STABLE_FACTOR
+        # Past the edge of stability, a network needs a whole warm-up to flatten itself, and the decay to settle.
+        steps = self._session.total_steps
+        decays = steps < math.inf or self.trainer.lr_scheduler_configs
+        factor = None if decays and steps >= 2 * WarmUpDecay().warm_up else STABLE_FACTOR
         return CurvatureRate(factor, momentum=optimizers.momentum_of(optimizer))
 
     def _automatic_schedule(self) -> Schedule:

@@ -220,6 +220,15 @@ def test_a_blow_up_at_the_last_update_is_noticed(policy, stopped_early):
         assert module.back_offs == 1 and module.predict(X).abs().max() < 20
 
 
+def test_a_run_too_brief_to_warm_up_stays_below_the_edge_of_stability():
+    for seed in range(6):
+        torch.manual_seed(seed)
+        losses = []
+        watcher = LambdaCallback(on_train_batch_end=lambda *given, losses=losses: losses.append(given[2]["loss"]))
+        trainer(max_steps=40, callbacks=[watcher]).fit(ResidualTranslator(6, [8]), data())
+        assert max(losses[6:]) < 0.3 * losses[0]
+
+
 def spawned(strategy):
     module, essf, monitor = ResidualTranslator(6, [8]), ESSFCallback(), DistanceMonitor(X[:40], Y[:40])
     watchers = [EarlyStopping("w2"), ModelCheckpoint("best", monitor="w2")]
@@ -234,7 +243,7 @@ def spawned(strategy):
 @pytest.mark.parametrize("strategy", ["ddp_spawn", "ddp_notebook"])
 def test_the_parent_of_spawned_workers_gets_their_results(strategy):
     """In a process of its own, since a fork of one that has used OpenMP can hang."""
-    script = f"import runpy, torch; torch.manual_seed(0); runpy.run_path({__file__!r})['spawned']({strategy!r})"
+    script = f"import runpy; runpy.run_path({__file__!r})['spawned']({strategy!r})"
     environment = os.environ | {"PYTHONPATH": str(ROOT / "tests"), "OMP_NUM_THREADS": "1"}
     done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True, timeout=200)
     assert done.returncode == 0, done.stderr
