@@ -51,7 +51,7 @@ class Choices:
     Attributes:
         start_length: The number of operations before the network. None until the fit has begun.
         stand_in_length: The number that could stand in for it.
-        smoothing: The amount of ``Smoothing`` that the source gets.
+        smoothing: The amount of ``Smoothing`` that the source gets in SW steps.
         kept_step: The step whose weights validation prefers. None if there has been none.
         best: The lowest score so far.
         stalled: The number of scores since then.

@@ -35,6 +35,7 @@ class Teaching:
         pairs_per_row: The most blocks that a row is paired in.
         block: The number of rows that each transport plan pairs.
         smoothings: The amounts of ``Smoothing`` to try, in order, for as long as validation rows gain by it.
+            The first only keeps flow matching from learning the rows by heart. SW steps get what is added to it.
         ample_rows: The fewer rows there are below this, the more of the first amounts are skipped.
         blur: The deviation of the noise at the middle of a path, over that of the paths' lengths in each coordinate.
             Near 0.5, rows are as spread out there as at both ends, so the solver has least to follow.
@@ -48,7 +49,7 @@ class Teaching:
     pairs: int = 24_000
     pairs_per_row: int = 4
     block: int = 4096
-    smoothings: Sequence[float] = (0.0, 0.15, 0.5)
+    smoothings: Sequence[float] = (0.06, 0.15, 0.5)
     ample_rows: int = 16_000
     blur: float = 0.6
 
