@@ -85,18 +85,22 @@ def false_alarms(folder: Path, name: str) -> float:
 
 
 def report_reading() -> None:
+    rng = np.random.default_rng(0)
+    tables = {
+        "100,000 by 20, one decimal": rng.normal(50, 9, (100_000, 20)).round(1),
+        "100,000 by 20, all digits": rng.normal(size=(100_000, 20)),
+        "100,000 by 20, counts": rng.poisson(30, (100_000, 20)),
+        "200,000 by 50, six decimals": rng.normal(size=(200_000, 50)).round(6),
+    }
+    silence()
+    rows = []
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "table.csv")
-        pd.DataFrame(np.random.default_rng(0).normal(size=(200_000, 50)).round(6)).add_prefix("c").to_csv(
-            path, index=False
-        )
-        silence()
-        ours, theirs = interleaved_ms(
-            {"ours": partial(read_points, path), "pandas": partial(pd.read_csv, path)}, 3
-        ).values()
-    print_table(
-        ["200,000 rows of 50", "Ours, s", "pandas, s", "Ratio"], [["CSV", ours / 1000, theirs / 1000, ours / theirs]]
-    )
+        for name, values in tables.items():
+            pd.DataFrame(values).add_prefix("c").to_csv(path := Path(folder, "table.csv"), index=False)
+            readers = {"ours": partial(read_points, path), "pandas": partial(pd.read_csv, path)}
+            ours, theirs = interleaved_ms(readers, 5).values()
+            rows.append([name, ours / 1000, theirs / 1000, ours / theirs])
+    print_table(["CSV file", "Ours, s", "pandas, s", "Ratio"], rows)
 
 
 if __name__ == "__main__":

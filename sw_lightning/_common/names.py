@@ -5,6 +5,7 @@ import sys
 import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
+from fnmatch import fnmatchcase
 from typing import Any
 
 import numpy as np
@@ -58,13 +59,21 @@ class Names:
             return int(wanted) - 1
         return None
 
+    def matches(self, wanted: str) -> list[int]:
+        """The column that ``find`` gives, or else those that match a pattern such as ``PC*``."""
+        if (index := self.find(wanted)) is not None:
+            return [index]
+        pattern = folded(wanted).replace("[", "[[]")
+        named = enumerate(self.names if "*" in wanted or "?" in wanted else [])
+        return [index for index, name in named if fnmatchcase(folded(name), pattern)]
+
     def require(self, flag: str, wanted: Sequence[str]) -> list[int]:
-        indices = {name: self.find(name) for name in wanted}
-        if absent := [name for name, index in indices.items() if index is None]:
+        indices = {name: self.matches(name) for name in wanted}
+        if absent := [name for name, found in indices.items() if not found]:
             if any(self.names):
                 raise ValueError(f"{flag} names {shortened(absent)}, but its columns are {shortened(self.names)}")
             raise ValueError(f"{flag} names {shortened(absent)}, but it has {len(self.names)} columns, with no names")
-        return [index for index in indices.values() if index is not None]
+        return list(dict.fromkeys(index for found in indices.values() for index in found))
 
     def of_model(self, columns: Sequence[str]) -> list[int]:
         """Where a model's features are among these columns."""

@@ -27,7 +27,7 @@ class ColumnChoice:
     """What settles any doubt about a table. A column is given by its name, or by its number counted from 1.
 
     Attributes:
-        columns: The features, in this order. None takes the columns of numbers that are no index and no label.
+        columns: The features, in this order. A pattern such as "PC*" stands for all that match it.
         ignore: Columns to leave out.
         label: The column of labels.
         encoding: A text file's. None recognises UTF-8, UTF-16 and the common Windows code pages.
@@ -40,7 +40,9 @@ class ColumnChoice:
             Only the estimators and ``compare`` read this and ``missing``.
     """
 
-    columns: Sequence[str | int] | None = flag(None, "a table's features, by name or by number from 1", nargs="+")
+    columns: Sequence[str | int] | None = flag(
+        None, "a table's features, by name, number or pattern, as 'PC*'", nargs="+"
+    )
     ignore: Sequence[str | int] | None = flag(None, "columns to leave out", nargs="+")
     label: str | int | None = flag(None, "the column of labels", type=None)
     encoding: str | None = flag(None, "a text table's, such as cp1252; by default it is recognised")

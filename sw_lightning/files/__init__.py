@@ -3,7 +3,7 @@
 from sw_lightning._common.settings import ColumnChoice
 from sw_lightning.files._arrays import choose_points, is_anndata, read_arrays
 from sw_lightning.files._cells import (
-    MISSING,
+    cells_of,
     common_spellings,
     holds_numbers,
     is_missing,
@@ -37,11 +37,13 @@ from sw_lightning.files._tables import (
     is_list,
     is_table,
     list_lengths,
+    parquet_dataset,
     read_table,
     table_chunks,
     table_suffix,
     table_values,
 )
 from sw_lightning.files._text import OPENERS
+from sw_lightning.files._workbooks import sheet_of
 
 __all__ = ["ColumnChoice", "Photo", "Rows", "read_matched", "read_photo", "read_points", "read_rows", "read_table"]

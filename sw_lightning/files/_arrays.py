@@ -111,7 +111,9 @@ def _read_tensors(path: Path) -> dict[str, np.ndarray]:
         saved = dict(zip(("data", "labels"), saved, strict=True))
     tensors = saved if isinstance(saved, Mapping) else {"data": saved}
     arrays = {
-        str(name).lower(): (value.float() if value.dtype == torch.bfloat16 else value).to_dense().numpy(force=True)
+        str(name).lower(): (value.float() if value.is_floating_point() and value.itemsize < 4 else value)
+        .to_dense()
+        .numpy(force=True)
         for name, value in tensors.items()
         if isinstance(value, Tensor)
     }

@@ -10,8 +10,8 @@ from itertools import islice
 import numpy as np
 import pandas as pd
 
-MISSING = ("", "nan", "na", "n/a", "#n/a", "null", "none", "<na>")
-_USUAL_MISSING = frozenset(("", "NA", "N/A", "null"))
+_MISSING = ("", "nan", "na", "n/a", "#n/a", "null", "none", "<na>")
+USUAL_MISSING = frozenset(("", "NA", "N/A", "null", "nan", "NaN"))
 _JUDGED_CELLS = 200
 _LEAST_SPELT_ROWS = 4
 _LEAST_SPELT_FRACTION = 0.02
@@ -19,7 +19,8 @@ _TRUTHS = {"true": "1", "false": "0"}
 _PLAIN = re.compile(r"[-+]?((\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?|inf(inity)?)", re.IGNORECASE)
 # Money, per cent and grouped digits. They mark a column as numbers, so that it is refused rather than left out.
 _DRESSED = re.compile(r"[-+(]?[$€£¥]?\s?\d+([.,'\s]\d{3})*([.,]\d+)?\s?[$€£¥%]?[-)]?")
-_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+# Whole numbers with a mark between thousands, by whether the table has decimal commas.
+_GROUPED = [re.compile(rf"[-+]?[1-9]\d{{0,2}}([{mark}'\s]\d{{3}})+") for mark in ",."]
 _GROUPED_WITH_DECIMALS = re.compile(r"[-+]?[1-9]\d{0,2}([.,'\s])\d{3}(?:\1\d{3})*(?!\1)[.,]\d+")
 _ACCOUNTANTS_MINUS = re.compile(r"\((\d[\d.,]*[.,]\d+)\)|(\d[\d.,]*[.,]\d+)-")
 _TYPESET = {ord("\N{MINUS SIGN}"): ord("-")} | {full_width: full_width - 0xFEE0 for full_width in range(0xFF01, 0xFF5F)}
@@ -37,7 +38,7 @@ def tidied(cell: str) -> str:
 
 
 def is_missing(cell: str) -> bool:
-    return cell.strip().lower() in MISSING
+    return cell.strip().lower() in _MISSING
 
 
 def is_truth(cell: str) -> bool:
@@ -59,16 +60,25 @@ def is_numeric_column(cells: Iterable[str]) -> bool:
 
 
 def has_decimal_commas(cells: Sequence[str], separator: str) -> bool:
-    with_comma = [cell for cell in map(tidied, cells) if "," in cell and _PLAIN.fullmatch(cell)]
-    with_point = any("." in cell and _PLAIN.fullmatch(tidied(cell)) for cell in cells)
-    if with_comma and (separator != ";" or with_point) and all(map(_GROUPED.fullmatch, with_comma)):
+    cells = list(map(tidied, cells))
+    with_comma = [cell for cell in cells if "," in cell and _PLAIN.fullmatch(cell)]
+    if not all(map(_GROUPED[False].fullmatch, with_comma)):
+        return True
+    # 1,234 could be either, unless another cell shows which mark is the decimal one.
+    with_point = [cell for cell in cells if "." in cell and _PLAIN.fullmatch(cell)]
+    has_millions = any(cell.count(",") > 1 and _GROUPED[False].fullmatch(cell) for cell in cells)
+    if not with_comma or has_millions or (separator != ";" and not all(map(_GROUPED[True].fullmatch, with_point))):
+        return False
+    if separator != ";" or with_point:
         raise ValueError(f"the comma in {with_comma[0]!r} may mark decimals or thousands; save plain numbers")
-    return bool(with_comma)
+    return True
 
 
 def value_of(cell: str, decimal_commas: bool) -> float:
-    """NaN for anything that is not plainly one number. Beside decimal commas, a point could mark thousands."""
+    """NaN for anything that is not plainly one number. Beside decimal commas, a point marks thousands."""
     cell = _TRUTHS.get(cell.strip().lower()) or tidied(cell)
+    if _GROUPED[decimal_commas].fullmatch(cell):
+        cell = re.sub(r"[^-\d]", "", cell)
     if not _PLAIN.fullmatch(cell) or ("." if decimal_commas else ",") in cell:
         return np.nan
     return float(cell.replace(",", "."))
@@ -76,7 +86,7 @@ def value_of(cell: str, decimal_commas: bool) -> float:
 
 def values_of(cells: Sequence[str], decimal_commas: bool) -> np.ndarray:
     if not decimal_commas and "_" not in "".join(cells):  # Python would read 1_2 as 12
-        for plain in (cells, (cell if cell not in _USUAL_MISSING else "nan" for cell in cells)):
+        for plain in (cells, (cell if cell not in USUAL_MISSING else "nan" for cell in cells)):
             with suppress(ValueError):
                 return np.fromiter(map(float, plain), float, len(cells))
     return np.array([value_of(cell, decimal_commas) for cell in cells], float)
@@ -89,7 +99,21 @@ def number_in(cell: str) -> float:
 
 def texts_of(column: pd.Series) -> list[str]:
     """A column's cells as text. A missing value is empty."""
-    return ["" if absent else str(cell) for cell, absent in zip(column.tolist(), column.isna().tolist(), strict=True)]
+    cells = ["" if absent else str(cell) for cell, absent in zip(column.tolist(), column.isna().tolist(), strict=True)]
+    is_parsed = column.dtype.kind == "f" and "separator" in column.attrs
+    return [cell.removesuffix(".0") for cell in cells] if is_parsed else cells
+
+
+def cells_of(column: pd.Series) -> list[str]:
+    """``texts_of``, as names of classes. A text file spells a missing value as NA, and a DataFrame's "NA" is a word."""
+    cells = texts_of(column)
+    is_numeric = holds_numbers(column)
+    if not (is_numeric or "separator" in column.attrs):
+        return cells
+    spelt = {cell: "" for cell in set(cells) if is_missing(cell) and (is_numeric or cell.strip().lower() != "none")}
+    if is_numeric and not column.attrs.get("decimal_commas"):
+        spelt |= {cell: cell.replace(",", "") for cell in set(cells) if _GROUPED[False].fullmatch(cell.strip())}
+    return [spelt.get(cell, cell) for cell in cells]
 
 
 def numbers_of(column: pd.Series) -> np.ndarray:

@@ -49,8 +49,10 @@ def assign_roles(
     columns = [column for _, column in table.items()]
     numeric = list(map(holds_numbers, columns))
     ignored = {*names.require("--ignore", listed(choice.ignore, names.names)), *table.attrs.get("row_names", [])}
-    chosen = names.require("--columns", listed(choice.columns, names.names))
     label = next(iter(names.require("--label", listed(choice.label, names.names))), None)
+    chosen = [
+        at for at in names.require("--columns", listed(choice.columns, names.names)) if at not in {*ignored, label}
+    ]
     taken = {*ignored, *chosen, label}
     free = [index for index in range(len(columns)) if index not in taken]
     if label is None and needs_label:
@@ -67,7 +69,9 @@ def assign_roles(
     has_company = sum(numeric) > 1
     features = list(filter(is_feature, chosen or free))
     if not features:
-        raise ValueError("it has no column of features, only an index, labels or text; name some with --columns")
+        raise ValueError(
+            "it has no column of features, only an index, labels, constants or text; name some with --columns"
+        )
     used = {*features, label}
     left_out = [
         index

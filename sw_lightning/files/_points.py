@@ -90,6 +90,7 @@ def read_matched(
     keys: Sequence[str] = (),
     reader: TableReader | None = None,
     settle: Callable[[list[pd.DataFrame], ColumnChoice], ColumnChoice] | None = None,
+    as_text: Sequence[str] = (),
 ) -> list[Rows]:
     """Read several clouds, with all columns in the first one's order: by name, or by position where there are no names.
 
@@ -101,6 +102,7 @@ def read_matched(
         keys: The matrices of an AnnData to look for, before X.
         reader: Takes the place of the usual choice of a table's features.
         settle: Sees all the tables first, and may add to the choice.
+        as_text: As for ``read_table``.
 
     Raises:
         ValueError: If a file cannot be read, or the names or the numbers of columns differ.
@@ -110,12 +112,13 @@ def read_matched(
     ]
     lenient = choice is None
     choice = choice or ColumnChoice()
-    tables = [open_table(one, choice, title) for one, title in zip(given, titles, strict=True)]
-    if settle is not None and all(table is not None for table in tables):
-        choice = settle(tables, choice)
-    lookups = [Names(table.columns) for table in tables if table is not None]
+    tables = [open_table(one, choice, title, as_text) for one, title in zip(given, titles, strict=True)]
+    opened = [table for table in tables if table is not None]
+    if settle is not None and opened:
+        choice = settle(opened, choice)
+    lookups = [Names(table.columns) for table in opened]
     ignored = listed(choice.ignore, [name for names in lookups for name in names.names])
-    nowhere = [name for name in ignored if all(names.find(name) is None for names in lookups)]
+    nowhere = [name for name in ignored if not any(names.matches(name) for names in lookups)]
     clouds = []
     for one, table, title in zip(given, tables, titles, strict=True):
         with blaming(one, title):
@@ -123,7 +126,7 @@ def read_matched(
                 clouds.append(_array_rows(one, choice, labelled, keys))
                 continue
             names = Names(table.columns)
-            own = replace(choice, ignore=[name for name in ignored if name in nowhere or names.find(name) is not None])
+            own = replace(choice, ignore=[name for name in ignored if name in nowhere or names.matches(name)])
             if reader is None:
                 columns = assign_roles(table, own, labelled, lenient and is_frame(one))
                 clouds.append(table_rows(table, columns, own, title, labelled=labelled))
@@ -165,12 +168,12 @@ def blaming(given: Any, title: str) -> Iterator[None]:
         raise ValueError(f"cannot use {title}: {error}") from error
 
 
-def open_table(given: Any, choice: ColumnChoice, title: str) -> pd.DataFrame | None:
+def open_table(given: Any, choice: ColumnChoice, title: str, as_text: Sequence[str] = ()) -> pd.DataFrame | None:
     """``read_table``, or None if ``given`` is no table."""
     if not (is_frame(given) or (is_file(given) and is_table(split_key(given)[0]))):
         return None
     with blaming(given, title):
-        return read_table(given, choice)
+        return read_table(given, choice, as_text)
 
 
 def table_rows(

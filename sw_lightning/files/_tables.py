@@ -3,18 +3,18 @@
 import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from sw_lightning._common.names import Names, is_frame, names_of
-from sw_lightning._common.paths import FileName, from_extra
-from sw_lightning._common.settings import ColumnChoice, named_settings
+from sw_lightning._common.names import LABEL_NAME, Names, is_frame, names_of
+from sw_lightning._common.paths import FileName, from_extra, split_key
+from sw_lightning._common.settings import ColumnChoice, listed, named_settings
 from sw_lightning.files._arrays import check_size
-from sw_lightning.files._cells import is_missing, numbers_of, texts_of, values_of
+from sw_lightning.files._cells import is_missing, numbers_of, texts_of
 from sw_lightning.files._text import OPENERS, TextRows
 
 TEXT_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".dat", ".vec", ".zip", ".xlsx")
@@ -25,7 +25,9 @@ _JUDGED_ROWS = 1000
 
 def table_suffix(path: Path) -> str:
     """A file's type, less that of its compression."""
-    if path.is_dir() and any(path.glob("*.parquet")):  # as Spark writes a table
+    if path.is_dir() and any(
+        any(path.glob(pattern)) for pattern in ("*.parquet", "*=*/**/*.parquet")
+    ):  # as Spark writes a table
         return ".parquet"
     suffixes = [suffix.lower() for suffix in path.suffixes[-2:]] or [""]
     return suffixes[0 if suffixes[-1] in OPENERS and suffixes[-1] != ".zip" else -1]
@@ -35,115 +37,70 @@ def is_table(path: Path) -> bool:
     return table_suffix(path) in (*TEXT_SUFFIXES, *PARQUET_SUFFIXES)
 
 
-def read_table(given: FileName | pd.DataFrame, choice: ColumnChoice | None = None) -> pd.DataFrame:
+def read_table(
+    given: FileName | pd.DataFrame, choice: ColumnChoice | None = None, as_text: Sequence[str] = ()
+) -> pd.DataFrame:
     """Every column of a text table, a workbook, a Parquet file or folder, or a DataFrame.
 
-    A text file's cells stay text, so that leading zeros survive, except in columns of fractions. A column of equally
-    long lists of numbers becomes that many columns, named as ``embedding[0]`` is.
+    A text file's plain numbers are parsed. Its other cells stay text, as do the labels and the columns ``as_text``,
+    where 1.1 and 1.10 may be two classes. A column of equally long lists of numbers becomes that many columns, named as
+    ``embedding[0]`` is. ``book.xlsx:name`` picks a sheet.
 
     Raises:
         ValueError: If the file is no table, or its numbers are past ``MAX_ARRAY_BYTES``.
     """
     if is_frame(given):
         return as_table(given)
-    path = Path(given).expanduser()
-    if table_suffix(path) not in PARQUET_SUFFIXES:
-        return _with_fractions_converted(_text_chunks(path, choice or ColumnChoice()))
-    file = _parquet(path)
-    check_size(4 * file.count_rows() * len(file.schema))
-    return as_table(file.to_table().to_pandas(integer_object_nulls=True))
+    if table_suffix(path := split_key(given)[0]) in PARQUET_SUFFIXES:
+        file = parquet_dataset(path)
+        check_size(4 * file.count_rows() * len(file.schema))
+        return as_table(file.to_table().to_pandas(integer_object_nulls=True))
+    choice = choice or ColumnChoice()
+    text = _text_rows(given, choice)
+    named = (*as_text, *listed(choice.label), *(name for name, _ in named_settings(choice.kinds)))
+    unparsed = set(map(Names(text.names).find, named))
+    parsed = [at for at in text.plain_numbers if at not in unparsed and not LABEL_NAME.fullmatch(text.names[at])]
+    parts = []
+    for part in text.frames(_CHUNK_CELLS // 2, parsed):
+        parts.append(part)
+        check_size(4 * sum(one.size for one in parts))
+    return pd.concat(parts)
 
 
-def table_chunks(path: Path, choice: ColumnChoice) -> Iterator[pd.DataFrame]:
+def table_chunks(name: FileName, choice: ColumnChoice) -> Iterator[pd.DataFrame]:
     """A file of any size in parts, with every cell as it was saved. ``as_table`` makes a table of each."""
-    if table_suffix(path) not in PARQUET_SUFFIXES:
-        yield from _text_chunks(path, choice)
+    if table_suffix(path := split_key(name)[0]) not in PARQUET_SUFFIXES:
+        yield from _text_rows(name, choice).frames(_CHUNK_CELLS)
         return
-    file = _parquet(path)
     first_row = 1
-    reader = from_extra("pyarrow.parquet", "parquet", "a Parquet file").ParquetFile
-    parts = (reader(name, buffer_size=2**20) for name in file.files)
-    for batch in (
-        one for part in parts for one in part.iter_batches(max(1, 8 * _CHUNK_CELLS // part.metadata.num_columns))
-    ):
-        frame = batch.to_pandas(integer_object_nulls=True)
-        frame.attrs = {"first_row": first_row}
-        first_row += len(frame)
-        yield frame
+    parquet, dataset = (from_extra(f"pyarrow.{part}", "parquet", "a Parquet file") for part in ("parquet", "dataset"))
+    for fragment in parquet_dataset(path).get_fragments():
+        part = parquet.ParquetFile(fragment.path, buffer_size=2**20)
+        for batch in part.iter_batches(max(1, 8 * _CHUNK_CELLS // part.metadata.num_columns)):
+            frame = batch.to_pandas(integer_object_nulls=True)
+            frame = frame.assign(**dataset.get_partition_keys(fragment.partition_expression))
+            frame.attrs = {"first_row": first_row}
+            first_row += len(frame)
+            yield frame
 
 
-def _parquet(path: Path) -> Any:
-    file = from_extra("pyarrow.dataset", "parquet", "a Parquet file").dataset(path)
+def parquet_dataset(path: Path) -> Any:
+    partitioning = "hive" if path.is_dir() else None
+    file = from_extra("pyarrow.dataset", "parquet", "a Parquet file").dataset(path, partitioning=partitioning)
     if not file.count_rows():
         raise ValueError("it has no rows")
     return file
 
 
-def _text_chunks(path: Path, choice: ColumnChoice) -> Iterator[pd.DataFrame]:
-    text = TextRows(path, choice.encoding, choice.header, _chosen_lines(path, choice))
-    rows = iter(text)
-    while part := list(islice(rows, max(1, _CHUNK_CELLS // len(text.names)))):
-        lines, cells = zip(*part, strict=True)
-        frame = pd.DataFrame(np.array(cells, object), pd.Index(lines, name="line"), text.names, object)
-        frame.attrs = text.form
-        yield frame
-
-
-def _chosen_lines(path: Path, choice: ColumnChoice) -> range | None:
+def _text_rows(given: FileName, choice: ColumnChoice) -> TextRows:
+    path, sheet = split_key(given)
     chosen = {}
     for name, lines in named_settings(choice.use_lines):
         if not (ends := re.fullmatch(r"([1-9]\d*)-(\d*)", lines.strip())) or int(ends[2] or ends[1]) < int(ends[1]):
             raise ValueError(f"--use-lines has {lines!r}; give a first and a last line, as in 1-101, or 103-")
         if not name or name == path.name or Path(name).expanduser().resolve() == path.resolve():
             chosen[bool(name)] = range(int(ends[1]), int(ends[2]) + 1 if ends[2] else sys.maxsize)
-    return chosen.get(True, chosen.get(False))
-
-
-def _with_fractions_converted(chunks: Iterator[pd.DataFrame]) -> pd.DataFrame:
-    """The chunks as one table. As text, a large table of measurements would take ten times the memory."""
-    first = next(chunks)
-    commas = first.attrs["decimal_commas"]
-    sample = first.to_numpy()[:_JUDGED_ROWS]
-    is_measured = np.array([_is_measured(cells.tolist(), commas) for cells in sample.T])
-    numbers = []
-    texts = []
-    lines = []
-    cells_read = 0
-    for chunk in chain([first], chunks):
-        check_size(4 * (cells_read := cells_read + chunk.size))
-        cells = chunk.to_numpy()
-        numbers.append(_converted(cells[:, is_measured], commas))
-        texts.append(_shared(cells[:, ~is_measured]))
-        lines.append(chunk.index.to_numpy())
-    parts = [
-        pd.DataFrame(np.concatenate(blocks), columns=np.flatnonzero(mask), copy=False)
-        for blocks, mask in ((numbers, is_measured), (texts, ~is_measured))
-    ]
-    table = pd.concat(parts, axis=1).sort_index(axis=1)
-    table.columns = first.columns
-    table.index = pd.Index(np.concatenate(lines), name="line")
-    table.attrs = first.attrs
-    return table
-
-
-def _is_measured(cells: Sequence[str], decimal_commas: bool) -> bool:
-    """Numbers that repeat, or are whole, may be names such as lot 1.10 or zip code 02134."""
-    values = values_of(cells[:100], decimal_commas)
-    return bool(np.isfinite(values).all() and (values % 1).any()) and len(set(cells)) > max(20, 0.9 * len(cells))
-
-
-def _converted(cells: np.ndarray, decimal_commas: bool) -> np.ndarray:
-    flat = cells.ravel()
-    values = values_of(flat.tolist(), decimal_commas)
-    if all(map(is_missing, flat[~np.isfinite(values)])):
-        return values.reshape(cells.shape)
-    return np.where(np.isfinite(values), values.astype(object), flat).reshape(cells.shape)
-
-
-def _shared(cells: np.ndarray) -> np.ndarray:
-    """The same texts, with one string in memory for each that repeats."""
-    codes, distinct = pd.factorize(cells.ravel())
-    return distinct[codes].reshape(cells.shape)
+    return TextRows(path, sheet, choice.encoding, choice.header, chosen.get(True, chosen.get(False)))
 
 
 def as_table(frame: pd.DataFrame) -> pd.DataFrame:
@@ -156,7 +113,7 @@ def as_table(frame: pd.DataFrame) -> pd.DataFrame:
     table = frame.set_axis(names_of(frame), axis=1).set_axis(
         pd.RangeIndex(first_row, first_row + len(frame), name="row")
     )
-    table.attrs = {}
+    table.attrs = attrs = {"row_names": [0] if table.columns[0] == "Unnamed: 0" else []}  # as pandas reads none
     if not (lengths := list_lengths(table)):
         return table
     parts = []
@@ -169,7 +126,7 @@ def as_table(frame: pd.DataFrame) -> pd.DataFrame:
         else:
             parts.append(column)
     table = pd.concat(parts, axis=1)
-    table.attrs = {"lists": lists}
+    table.attrs = attrs | {"lists": lists}
     return table
 
 
@@ -201,13 +158,9 @@ def table_values(table: pd.DataFrame, indices: Sequence[int], may_be_missing: bo
     chosen = table.iloc[:, list(indices)]
     if all(dtype.kind in "biuf" for dtype in chosen.dtypes):
         values = chosen.to_numpy(float, na_value=np.nan, copy=True)
-    elif "separator" in table.attrs and (chosen.dtypes == "object").all() and not chosen.isna().any(axis=None):
-        cells = chosen.to_numpy().ravel()
-        is_text = pd.api.types.infer_dtype(cells) == "string"
-        values = _by_column(chosen) if not is_text else values_of(cells.tolist(), table.attrs["decimal_commas"])
     else:
-        values = _by_column(chosen)
-    values = np.ascontiguousarray(values.reshape(chosen.shape))
+        values = np.stack([numbers_of(column) for _, column in chosen.items()], axis=1)
+    values = np.ascontiguousarray(values)
     faults = []
     for at in np.flatnonzero(~np.isfinite(values).all(0)).tolist():
         rows = np.flatnonzero(~np.isfinite(values[:, at]))
@@ -223,7 +176,3 @@ def table_values(table: pd.DataFrame, indices: Sequence[int], may_be_missing: bo
             f"in column {title}, where a plain number is needed; mend it, {more}or --ignore the column"
         )
     return values
-
-
-def _by_column(table: pd.DataFrame) -> np.ndarray:
-    return np.stack([numbers_of(column) for _, column in table.items()], axis=1)

@@ -1,4 +1,4 @@
-"""Text tables. The ``csv`` module reads the records, and this checks which of them are the header and the rows."""
+"""Text tables. This finds their layout and checks which lines are rows, and pandas reads those."""
 
 import bz2
 import csv
@@ -7,12 +7,13 @@ import io
 import logging
 import lzma
 import math
+import re
 import sys
 import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import lru_cache
-from itertools import islice, product
+from itertools import chain, islice, product, repeat
+from operator import length_hint
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -20,8 +21,8 @@ import numpy as np
 import pandas as pd
 from charset_normalizer import from_bytes
 
-from sw_lightning._common.paths import from_extra
 from sw_lightning.files import _cells as numbers
+from sw_lightning.files._workbooks import sheet_of
 
 Record = tuple[int, list[str]]
 """The number of a record's first line, and its cells."""
@@ -37,6 +38,8 @@ _SAMPLE_LINES = 1000
 _SAMPLE_CHARACTERS = 2**19
 _JUDGED_ROWS = 40
 _FAR_SPREADS = 10
+_BLOCK_LINES = 500
+_NO_PLAIN_NUMBER = re.compile(r" *(0\d|\d{16})")
 _log = logging.getLogger("sw_lightning")
 
 
@@ -51,30 +54,16 @@ def _open_zip(path: Path) -> IO[bytes]:
 OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zip": _open_zip}
 
 
-@lru_cache(maxsize=1)
-def _workbook_as_csv(path: Path, changed_at: int) -> bytes:
-    """A sheet may have a title and empty rows as a CSV file may, so it is read as one."""
-    from_extra("openpyxl", "excel", "an .xlsx file")
-    sheets = {
-        name: one
-        for name, one in pd.read_excel(path, None, header=None, dtype=str, na_filter=False, engine="openpyxl").items()
-        if one.size
-    }
-    if len(sheets) != 1:
-        raise ValueError(f"it has {len(sheets)} sheets with cells, {list(sheets)}; save the one table by itself")
-    return sheets.popitem()[1].to_csv(header=False, index=False).encode()
-
-
-def _open(path: Path) -> IO[bytes]:
+def _open(path: Path, sheet: str | None) -> IO[bytes]:
     if path.suffix.lower() == ".xlsx":
-        return io.BytesIO(_workbook_as_csv(path.resolve(), path.stat().st_mtime_ns))
+        return io.BytesIO(sheet_of(path, sheet).text)
     if opener := OPENERS.get(path.suffix.lower()):
         return opener(path)
     return path.open("rb")
 
 
-def _encoding_of(path: Path) -> str:
-    with _open(path) as file:
+def _encoding_of(path: Path, sheet: str | None) -> str:
+    with _open(path, sheet) as file:
         data = file.read(_ENCODING_BYTES)
     if len(data) == _ENCODING_BYTES:
         data = data.rstrip(bytes(range(128, 256)))  # a character that was cut in two
@@ -90,7 +79,7 @@ def _encoding_of(path: Path) -> str:
 def _records(lines: Iterable[str], first: int, dialect: dict[str, Any]) -> Iterator[Record]:
     if dialect["delimiter"] == " ":
         lines = (line.replace("\t", " ").strip() + "\n" for line in lines)
-    reader = csv.reader(lines, skipinitialspace=True, strict=True, **dialect)
+    reader = csv.reader(lines, strict=True, **{"skipinitialspace": True, **dialect})
     number = first
     try:
         for cells in reader:
@@ -141,7 +130,8 @@ def _reading(lines: Sequence[str], first: int, dialect: dict[str, Any], is_whole
 def _best_reading(lines: Sequence[str], first: int, is_whole: bool) -> _Reading:
     """The one in which most records have the same width, and some column holds numbers."""
     readings: dict[str, _Reading] = {}
-    for separator, quoting in product(_SEPARATORS, _QUOTINGS):
+    text = "".join(lines)
+    for separator, quoting in product([one for one in _SEPARATORS if one in text or one == _SEPARATORS[0]], _QUOTINGS):
         if separator not in readings and (
             found := _reading(lines, first, {"delimiter": separator, **quoting}, is_whole)
         ):
@@ -161,16 +151,19 @@ def _best_reading(lines: Sequence[str], first: int, is_whole: bool) -> _Reading:
 
 
 class TextRows:
-    """The rows of a text table, as lists of cells. Titles, comments and empty lines are left out, and counted.
+    """The rows of a text table. Titles, comments and empty lines are left out, and counted.
 
     Attributes:
         names: Each column's name, which is empty where there is none.
         form: How the file is written, so that an output can be written alike.
+        plain_numbers: The columns whose first cells are numbers that lose nothing by being parsed.
     """
 
-    def __init__(self, path: Path, encoding: str | None, header: bool | None, lines: range | None) -> None:
-        self._path = path
-        self._encoding = encoding or _encoding_of(path)
+    def __init__(
+        self, path: Path, sheet: str | None, encoding: str | None, header: bool | None, lines: range | None
+    ) -> None:
+        self._path, self._sheet = path, sheet
+        self._encoding = encoding or _encoding_of(path, sheet)
         self._lines = lines or range(1, sys.maxsize)
         sample: list[str] = []
         size = 0
@@ -186,43 +179,98 @@ class TextRows:
         rows = [
             cells for number, cells in reading.records if number >= self._first_line and len(cells) == reading.width
         ]
-        cells = [row[index] for row in rows[: 5 * _JUDGED_ROWS] for index in reading.numeric]
+        cells = [row[index] for row in rows[: 2 * _JUDGED_ROWS] for index in reading.numeric]
+        self.plain_numbers = [at for at in reading.numeric if not any(_NO_PLAIN_NUMBER.match(row[at]) for row in rows)]
+        separator = reading.dialect["delimiter"]
+        # A cell keeps its leading spaces, unless the file has spaces between a separator and a quote.
+        skips_spaces = separator == " " or f'{separator} "' in "".join(sample)
+        self._dialect = reading.dialect | {"skipinitialspace": skips_spaces}
         self.form = {
-            "separator": reading.dialect["delimiter"],
+            "separator": separator,
             "encoding": self._encoding,
-            "decimal_commas": numbers.has_decimal_commas(cells, reading.dialect["delimiter"]),
+            "decimal_commas": numbers.has_decimal_commas(cells, separator),
             "row_names": [0] if names and not self.names[0] else [],
             "runs_to_the_end": self._lines.stop == sys.maxsize,
         }
 
     def _text(self, first: int) -> Iterator[str]:
+        return islice(chain.from_iterable(self._decoded()), first - 1, self._lines.stop - 1)
+
+    def _decoded(self) -> Iterator[list[str]]:
         try:
-            with io.TextIOWrapper(_open(self._path), self._encoding) as text:
-                yield from (line.removeprefix("\ufeff") for line in islice(text, first - 1, self._lines.stop - 1))
+            with io.TextIOWrapper(_open(self._path, self._sheet), self._encoding) as text:
+                yield [line.removeprefix("\ufeff") for line in islice(text, 1)]
+                yield from iter(lambda: text.readlines(2**16), [])
         except UnicodeError as error:
             raise ValueError(f"it is not {self._encoding} text ({error}); name its encoding with --encoding") from error
         except LookupError as error:
             raise ValueError(f"--encoding {self._encoding} is unknown; give one such as utf-8 or cp1252") from error
 
-    def __iter__(self) -> Iterator[Record]:
-        dialect, _, width, numeric, _ = self._reading
+    def frames(self, most_cells: int, parsed: Sequence[int] = ()) -> Iterator[pd.DataFrame]:
+        """Parts of the table, indexed by line. Cells are text, but in the ``parsed`` columns."""
+        blocks = self._blocks(max(1, min(_BLOCK_LINES, most_cells // len(self.names))))
+        while part := list(islice(blocks, max(1, most_cells // (_BLOCK_LINES * len(self.names))))):
+            frame = pd.read_csv(
+                io.BytesIO("".join(text for _, text in part).encode()),
+                sep=self.form["separator"],
+                decimal="," if self.form["decimal_commas"] and self.form["separator"] != "," else ".",
+                names=range(len(self.names)),
+                dtype=dict.fromkeys(set(range(len(self.names))) - set(parsed), object) if parsed else object,
+                na_values=dict.fromkeys(parsed, numbers.USUAL_MISSING),
+                keep_default_na=False,
+                skip_blank_lines=False,
+                low_memory=False,
+            )
+            frame.columns, frame.index = self.names, pd.Index(np.concatenate([own for own, _ in part]), name="line")
+            frame.attrs = self.form
+            yield frame
+
+    def _blocks(self, size: int) -> Iterator[tuple[np.ndarray, str]]:
+        """The numbers and the text of the lines that are rows. Only a block with something odd is looked at closely."""
+        separator = self.form["separator"]
+        odd = ['"', "\\", "#", "`", *[separator + " "] * self._dialect["skipinitialspace"], *"\t" * (separator == " ")]
+        blank = re.compile(rf"\n[\s{separator}]*\n" if separator != " " else r"\n\s|\s\n")
+        lines = self._text(first := self._first_line)
         skipped: list[int] = []
-        follows_skipped = False
-        for number, cells in _records(self._text(self._first_line), self._first_line, dialect):
+        while block := list(islice(lines, size)):
+            text = "".join(block)
+            is_even = set(map(str.count, block, repeat(separator))) == {len(self.names) - 1}
+            has_gap = first - 1 in skipped[-1:] or blank.search(f"\n{text.removesuffix(chr(10))}\n")
+            if is_even and not has_gap and not any(mark in text for mark in odd):
+                yield np.arange(first, first + len(block)), text
+            elif rows := list(self._rows(block, lines, first, skipped)):
+                writer = csv.writer(tidy := io.StringIO(), delimiter=separator, lineterminator="\n")
+                writer.writerows(cells for _, cells in rows)
+                yield np.array([number for number, _ in rows]), tidy.getvalue()
+            first += len(block)
+        self._say_what_was_left_out(skipped)
+
+    def _rows(self, block: list[str], later: Iterator[str], first: int, skipped: list[int]) -> Iterator[Record]:
+        """If the last record runs on, ``block`` gets its ``later`` lines too."""
+        _, _, width, numeric, _ = self._reading
+        unread = iter(block.copy())
+
+        def lines() -> Iterator[str]:
+            yield from unread
+            for line in later:
+                block.append(line)
+                yield line
+
+        for number, cells in _records(lines(), first, self._dialect):
+            follows_skipped = number - 1 in skipped[-1:]
             if _is_blank(cells) or _is_comment(cells, numeric, width):
                 skipped.append(number)
-                follows_skipped = True
-                continue
-            if len(cells) < width or not _is_blank(cells[width:]):
+            elif len(cells) < width or not _is_blank(cells[width:]):
                 other = f". If a second table starts there, {_either_table(number)}" if follows_skipped else ""
                 raise ValueError(
                     f"line {number} has {len(cells)} cells, and the other rows {width}; mend or remove it{other}"
                 )
-            if follows_skipped and self.names[0] and cells[0].strip() == self.names[0]:
+            elif follows_skipped and self.names[0] and cells[0].strip() == self.names[0]:
                 raise ValueError(f"line {number} is the header of a second table; {_either_table(number)}")
-            follows_skipped = False
-            yield number, cells[:width]
-        self._say_what_was_left_out(skipped)
+            else:
+                yield number, cells[:width]
+            if not length_hint(unread):
+                return
 
     def _say_what_was_left_out(self, skipped: Sequence[int]) -> None:
         above = [number for number in range(self._lines.start, self._first_line) if number != self._header_line]
@@ -246,13 +294,13 @@ def _header(reading: _Reading, header: bool | None) -> tuple[list[str] | None, i
     _, records, width, numeric, _ = reading
     start = next((index for index, (_, cells) in enumerate(records) if _is_data(cells, numeric, width)), 0)
     above, names = _names_above(reading, start)
-    # Rows with many missing values do not look like data, and yet are. One lone row of words gives the units.
+    # Rows with many missing values do not look like data, and yet are.
     between = [
         index
         for index in range(0 if above is None else above + 1, start)
         if len(records[index][1]) == width and not _is_comment(records[index][1], numeric, width)
     ]
-    if above is None or len(between) < 2:
+    if above is None:
         between = [index for index in between if any(numbers.looks_numeric(records[index][1][at]) for at in numeric)]
     start = min([start, *between])
     if above is not None:

@@ -24,8 +24,8 @@ from sw_lightning.files import (
 )
 from sw_lightning.tables._kinds import WHOLE_KINDS
 from sw_lightning.tables._reading import check_named_columns, with_codes_as_nan
-from sw_lightning.tables._schema import Encoded, Schema
-from sw_lightning.tables._writing import check_output, write_rows, write_table, write_with_matrix
+from sw_lightning.tables._schema import Encoded, Schema, changed
+from sw_lightning.tables._writing import check_output, patch_workbook, write_rows, write_table, write_with_matrix
 
 _CHUNK_VALUES = 2**21
 
@@ -51,7 +51,10 @@ def move_file(
             return write_rows(output, arrays, schema.columns)
         write_with_matrix(path, output, f"{key or schema.key or 'X'}_sw", moved := np.concatenate(list(arrays)))
         return len(moved)
-    chunks = _encoded_chunks(path, schema, choice)
+    chunks = _encoded_chunks(source, schema, choice)
+    if output.suffix.lower() == path.suffix.lower() == ".xlsx":
+        changes = ((frame.index, rows.indices, changed(move(rows), rows)) for frame, rows in chunks)
+        return patch_workbook(source, output, changes)
     if output.suffix.lower() == ".npy":
         return write_rows(output, (move(encoded).float().numpy() for _, encoded in chunks))
     is_typed = output.suffix.lower() in PARQUET_SUFFIXES
@@ -93,10 +96,9 @@ def _array_chunks(source: FileName, schema: Schema, choice: ColumnChoice) -> Ite
         yield Encoded(points, cells[start : start + step]), array.shape[1:]
 
 
-def _encoded_chunks(path: Path, schema: Schema, choice: ColumnChoice) -> Iterator[tuple[pd.DataFrame, Encoded]]:
+def _encoded_chunks(source: FileName, schema: Schema, choice: ColumnChoice) -> Iterator[tuple[pd.DataFrame, Encoded]]:
     indices: Sequence[int] = ()
-    with naming(path):
-        chunks = table_chunks(path, choice)
+    path, chunks = split_key(source)[0], table_chunks(source, choice)
     sums = np.zeros(schema.dim)
     while True:
         with naming(path):

@@ -7,7 +7,7 @@ import csv
 import io
 import re
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from sw_lightning._common.paths import FileName, from_extra, replacing
+from sw_lightning._common.paths import FileName, from_extra, replacing, split_key
 from sw_lightning.files import (
     OPENERS,
     PARQUET_SUFFIXES,
@@ -25,6 +25,8 @@ from sw_lightning.files import (
     is_truth,
     list_lengths,
     number_in,
+    parquet_dataset,
+    sheet_of,
     table_suffix,
     texts_of,
 )
@@ -32,8 +34,12 @@ from sw_lightning.tables._kinds import WHOLE_KINDS
 
 _SEPARATORS = {".csv": ",", ".tsv": "\t", ".tab": "\t", ".txt": "\t"}
 _NPY_HEADER_BYTES = 128
-# After a sign or an @, it takes a call, a command, a cell's name or arithmetic to do anything.
-_FORMULA = re.compile(r"\s*(=.|[-+@].*?([a-z_]\w*\s*\(|[|!=]|\b[a-z]{1,3}\$?\d+\b|\d\s*[+*^]\s*\d))", re.I | re.S)
+_SHEET_LIMITS = (2**20 - 1, 2**14)
+# After a sign or an @, it takes a call, a command, a cell's name or arithmetic to do anything. A word, a space and
+# plain words in brackets are a remark.
+_FORMULA = re.compile(
+    r"\s*(=.|[-+@].*?([a-z_]\w*(\(|\s+\((?![a-z][a-z\d ]*\)))|[|!=]|\b[a-z]{1,3}\$?\d+\b|\d\s*[+*^]\s*\d))", re.I | re.S
+)
 
 
 def with_features(frame: pd.DataFrame, indices: Sequence[int], values: np.ndarray, kinds: Sequence[str]) -> Any:
@@ -179,9 +185,7 @@ def write_table(path: Path, frames: Iterator[pd.DataFrame], raw_text: bool = Fal
     ):
         writer = csv.writer(file, delimiter=separator or _SEPARATORS[table_suffix(path)], lineterminator="\n")
         for frame in chain([first], frames):
-            table = as_table(
-                frame if isinstance(frame.index, pd.RangeIndex) or frame.attrs.get("separator") else frame.reset_index()
-            )
+            table = _with_index(frame)
             if count == 0 and any(table.columns):
                 writer.writerow(map(escape, table.columns))
             writer.writerows(zip(*(_cells(column, escape) for _, column in table.items()), strict=True))
@@ -195,11 +199,25 @@ def _cells(column: pd.Series, escape: Any) -> Iterable[str]:
     return map(escape, column.astype("string").fillna("").tolist() if column.dtype.kind in "fM" else texts_of(column))
 
 
+def _with_index(frame: pd.DataFrame) -> pd.DataFrame:
+    is_plain = isinstance(frame.index, pd.RangeIndex) or "separator" in frame.attrs
+    return as_table(frame if is_plain else frame.reset_index())
+
+
 def _write_workbook(path: Path, frame: pd.DataFrame) -> int:
-    from_extra("openpyxl", "excel", "an .xlsx file")
-    table = as_table(frame)
-    if "separator" in table.attrs:
-        table = table.map(_typed_cell, decimal_commas=table.attrs["decimal_commas"])
+    illegal = from_extra("openpyxl.cell.cell", "excel", "an .xlsx file").ILLEGAL_CHARACTERS_RE
+    table = _with_index(frame)
+    if any(size > most for size, most in zip(table.shape, _SHEET_LIMITS, strict=True)):
+        raise ValueError(f"a sheet holds at most {_SHEET_LIMITS} rows and columns, not {table.shape}; name a .csv file")
+    for at, (name, column) in enumerate(table.items()):
+        if any(
+            len(cell) >= 2**15 or illegal.search(cell) for cell in (name, *column.tolist()) if isinstance(cell, str)
+        ):
+            raise ValueError(
+                f"column {name} has text that is too long for a sheet, or a control character; name a .csv file"
+            )
+        if column.dtype.kind in "iuO":
+            table.isetitem(at, pd.Series([_typed_cell(cell, table.attrs) for cell in column], table.index, object))
     with replacing(path) as partial, pd.ExcelWriter(partial, engine="openpyxl") as workbook:
         table.to_excel(workbook, index=False, header=any(table.columns))
         for cell in (cell for row in workbook.book.active for cell in row if cell.data_type == "f"):
@@ -207,10 +225,31 @@ def _write_workbook(path: Path, frame: pd.DataFrame) -> int:
     return len(table)
 
 
-def _typed_cell(cell: str, decimal_commas: bool) -> object:
-    """A number, unless a spreadsheet would drop its leading zero, its plus sign or its last digits."""
-    plain = cell.replace(",", ".") if decimal_commas else cell
-    return float(plain) if re.fullmatch(r"-?(0|[1-9]\d{0,14})(\.\d+)?(e[-+]\d+)?", plain) else cell
+def _typed_cell(cell: object, form: Mapping[Any, Any]) -> object:
+    """A text file's cell becomes a number only if a sheet would show it as it was written. A long integer is text."""
+    if isinstance(cell, str) and "separator" in form:
+        plain = cell.replace(",", ".") if form["decimal_commas"] else cell
+        value = number_in(plain)
+        return value if abs(value) < 1e15 and plain in (repr(value), f"{value:.15g}") else cell
+    return str(cell) if isinstance(cell, int | np.integer) and abs(int(cell)) >= 10**15 else cell
+
+
+def patch_workbook(
+    source: FileName, path: Path, changes: Iterable[tuple[Sequence[int], Sequence[int], np.ndarray]]
+) -> int:
+    """Copy a workbook with new values (n, d) at some lines and columns of its table. NaN leaves a cell as it is."""
+    given, key = split_key(source)
+    name, _, rows = sheet_of(given, key)
+    workbook = from_extra("openpyxl", "excel", "an .xlsx file").load_workbook(given, rich_text=True)
+    count = 0
+    for lines, indices, values in changes:
+        for row, at in zip(*np.nonzero(~np.isnan(values)), strict=True):
+            cell = workbook[name].cell(rows[lines[row]], indices[at] + 1)
+            cell.value = bool(values[row, at]) if isinstance(cell.value, bool) else float(values[row, at])
+        count += len(lines)
+    with replacing(path) as partial:
+        workbook.save(partial)
+    return count
 
 
 def _write_parquet(path: Path, first: pd.DataFrame, rest: Iterator[pd.DataFrame], like: Path | None) -> int:
@@ -225,7 +264,7 @@ def _write_parquet(path: Path, first: pd.DataFrame, rest: Iterator[pd.DataFrame]
 
     schema = as_arrow(first).schema
     # The first rows may not show a column's type, as when they are all missing.
-    for saved in [] if like is None else parquet.ParquetDataset(like).schema:
+    for saved in [] if like is None else parquet_dataset(like).schema:
         if (at := schema.get_field_index(saved.name)) >= 0 and saved.name not in first.attrs.get("moved", ()):
             schema = schema.set(at, saved)
     count = 0

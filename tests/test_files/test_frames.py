@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 import torch
 
-from sw_lightning import GaussianMap, c2st, compare
+from sw_lightning import GaussianMap, c2st
 from sw_lightning.files import ColumnChoice, read_rows
 from sw_lightning.tables import Schema
 
@@ -46,7 +46,7 @@ def test_columns_are_matched_by_name():
 def test_a_doubtful_column_is_refused_only_where_there_is_a_choice_to_settle_it():
     frame = people().assign(group=[0, 1] * 60)
     with pytest.warns(UserWarning, match="group is used as a feature"):
-        assert len(compare(frame, frame, permutations=9).columns) == 4
+        assert len(read_rows(frame).columns) == 4
     with pytest.raises(ValueError, match="--ignore group"):
         read_rows(frame, ColumnChoice())
 
