@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 __all__ = ["HarmonizerSettings", "NetworkSettings", "SynthesizerSettings", "TranslatorSettings"]
 
-_KEEP = "columns in which matched rows are alike, or none; by default, the categories that explain the features"
+_KEEP = "columns in which matched rows are alike; never predict one of them from the result"
 _HELD_OUT = "the fraction of the rows that only the report sees"
 
 
@@ -111,9 +111,8 @@ class TranslatorSettings(NetworkSettings):
 
     Attributes:
         shares: "free" lets groups of rows have different proportions in the two clouds, with no labels.
-        keep: Columns of categories or numbers. Rows are matched only with rows alike in them. None takes the
-            categories that explain the features, and "none" takes no column. They may have missing
-            values, and ``transform`` uses them where new rows have them.
+        keep: Columns of categories or numbers. Rows are matched only with rows alike in them. They may have
+            missing values, and ``transform`` uses them where new rows have them.
     """
 
     shares: str = flag("equal", "equal, or free, which lets groups have different proportions in the two sets")
@@ -140,7 +139,6 @@ class HarmonizerSettings(Seeded, ColumnChoice):
     Attributes:
         batch: The column that names each row's batch. For an AnnData it is one of ``obs``.
         keep: Columns of categories or numbers. Rows are matched only with rows alike in them, so their effects stay.
-            None takes the categories that explain the features within batches, and "none" takes no column.
         reference: The batch that stays as it is. None moves all to a common centre.
         label: A column of classes that the fit never sees. The report says how many rows kept theirs.
         key: An AnnData's matrix. None takes "X_pca" if there is one, and else "X". Results go to ``obsm[key + "_sw"]``.

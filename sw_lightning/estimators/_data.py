@@ -1,11 +1,9 @@
 """The rows of a translator's or a generator's fit: read once, split, and with their missing values filled."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
@@ -21,12 +19,10 @@ from sw_lightning.tables import (
     as_classes,
     covariate_classes,
     encoded,
-    explaining_categories,
     filled,
     fit_imputer,
     fit_sampler,
     infers_kinds,
-    kept_note,
     limits_of,
     named_to_keep,
     other_kinds,
@@ -48,7 +44,6 @@ class TrainingData:
         label: The name of the labels' column, if there is one.
         missing: For each cloud that has missing values, where they are.
         other_classes: For a generator's table, the classes of its other columns, as its schema draws them.
-        notes: What was decided for the user, for the report.
     """
 
     name: str
@@ -60,7 +55,6 @@ class TrainingData:
     missing: dict[str, Split] = field(default_factory=dict)
     other_classes: Split | None = None
     is_demo: bool = False
-    notes: list[str] = field(default_factory=list)
 
     @classmethod
     def read(cls, clouds: dict[str, Points], settings: NetworkSettings) -> Self:
@@ -80,12 +74,6 @@ class TrainingData:
         schema = Schema.fit(read.get("source"), read["target"], choice)
         data = cls(described(*clouds.values()), schema, {}, {}, {}, listed(choice.label))
         masks = {side: held_out_mask(len(rows.points), settings.held_out, side) for side, rows in read.items()}
-        if not (is_generator or getattr(settings, "keep", None)):
-            sides = np.repeat([0, 1], list(map(len, masks.values())))
-            keep = explaining_categories(list(read.values()), sides, ~np.concatenate(list(masks.values())), choice)
-            if keep:
-                data.notes.append(kept_note(keep))
-                logging.getLogger("sw_lightning").warning(data.notes[-1])
         for side, rows in read.items():
             is_held_out = masks[side]
             data.splits[side] = Split.by_mask(rows.points.flatten(1), is_held_out)

@@ -1,6 +1,5 @@
 """Removing the differences between any number of batches, as an estimator."""
 
-import logging
 import time
 import warnings
 from collections.abc import Iterable
@@ -24,7 +23,7 @@ from sw_lightning.harmonize import (
     batch_report,
     confounded,
     fit_batches,
-    forget,
+    floors_and_ceilings,
     without_missing,
 )
 from sw_lightning.reports import POINTS
@@ -36,8 +35,7 @@ from sw_lightning.tables import (
     classes_of,
     covariate_classes,
     encoded,
-    explaining_categories,
-    kept_note,
+    infers_kinds,
     named_to_keep,
     read_clouds,
     required_annotations,
@@ -45,7 +43,6 @@ from sw_lightning.tables import (
 
 _MOST_BATCHES = 500
 _LEAST_SPLIT_ROWS = 30
-_log = logging.getLogger("sw_lightning")
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -103,9 +100,6 @@ class Harmonizer(HarmonizerSettings, Transformer):
             )
         numbers = schema.batch_numbers(batch_cells, len(points))
         held = self._held_out(numbers)
-        if not self.keep:
-            keep = explaining_categories([read], numbers.numpy(), ~held.numpy(), choice, listed(self.batch))
-            cells = annotations(read.table, [*cells, *keep])
         schema = replace(schema, covariates=covariate_classes(keep, cells))
         context = schema.context(cells, len(points))
         reference = None
@@ -114,28 +108,18 @@ class Harmonizer(HarmonizerSettings, Transformer):
         notes = confounded(schema, numbers, context)
         for note in notes:
             warnings.warn(note, stacklevel=2)
-        if keep and not self.keep:
-            notes.append(kept_note(keep))
-            _log.warning(notes[-1])
         classes = None
         for name in [*listed(self.label), *sorted(keep, key=lambda name: schema.covariates[name] is None)][:1]:
             names, (indices,) = as_classes(name, cells[name])
             classes = name, indices, names
 
-        module = HarmonizingMap(schema, self.seed)
+        pinned = floors_and_ceilings(points[~held], numbers[~held]) if infers_kinds(choice) else None
+        module = HarmonizingMap(replace(schema, pinned=pinned), self.seed)
         with self._leaving_no_trace():
             points = without_missing(module, points, numbers, ~held)
             with tqdm(total=2 * (len(schema.batches) - 1), unit="fit", disable=not self.progress, delay=1) as bar:
                 fit_batches(module, points[~held], numbers[~held], context[~held], reference, bar)
             self.report_ = batch_report(module, points, numbers, context, classes, held, reference, notes)
-            if harms := self.report_.worse_than.get("start"):
-                forget(module, points[~held], context[~held])
-                notes.append(
-                    f"The fitted map was worse than doing nothing, in {' and '.join(harms)}, so rows are left as they "
-                    "are. If the batches hold different groups, name their column with --keep."
-                )
-                _log.warning(notes[-1])
-                self.report_ = batch_report(module, points, numbers, context, classes, held, reference, notes)
         self.module_ = module.eval()
         sizes = dict(zip(schema.batches, numbers.bincount().tolist(), strict=True))
         results = {"batches": sizes, "kinds": schema.all_kinds, **self.report_.summary()}

@@ -42,7 +42,11 @@ def measured(data: TrainingData, learner: Learner) -> Report:
     outputs = learner.map(held.source, held.source_context).cpu()
     lines = {"model": outputs, **_baselines(data, learner, held)}
 
-    notes = data.notes + _far_value_notes(data, bool(learner.method.validation))
+    notes = _far_value_notes(data, bool(learner.method.validation))
+    changes: dict[str, float] = {}
+    if data.source is not None:
+        changes, note = data.schema.changes(inputs, outputs)
+        notes.insert(0, note)
     if data.missing:
         notes.append(
             "Missing values in the held-out rows were filled, from the rest of each row, to measure these figures."
@@ -85,7 +89,9 @@ def measured(data: TrainingData, learner: Learner) -> Report:
     stages.sort(key=lambda stage: list(after).index(stage.name) if stage.name in after else len(after))
     points = _who_changed(data, lines, qualities) or _plain_points(data, lines["gaussian_map"], outputs, learner.body)
     worst = int(column_errors(outputs[ours], target[theirs]).argmax())
-    return Report(qualities, stages, data.schema.names[worst], learner.choices.kept_step, notes, points, checks)
+    return Report(
+        qualities, stages, data.schema.names[worst], learner.choices.kept_step, notes, points, checks, changes
+    )
 
 
 def _traced(learner: Learner, held: Batch) -> dict[str, Tensor]:

@@ -79,6 +79,7 @@ class Report:
         checks: For a generator, the proportion of its rows that are "copied", and the "copied_floor" of real rows. A
             table with other columns or missing values adds "c2st_all_columns", and its baseline
             "c2st_independent_columns".
+        changes: For a map, each column's mean absolute change, in its own units.
     """
 
     qualities: Mapping[str, Quality]
@@ -88,6 +89,7 @@ class Report:
     notes: Sequence[str] = ()
     points: Mapping[str, np.ndarray] = field(default_factory=dict, compare=False)
     checks: Mapping[str, float] = field(default_factory=dict)
+    changes: Mapping[str, float] = field(default_factory=dict)
 
     @property
     def worse_than(self) -> dict[str, list[str]]:
@@ -209,6 +211,7 @@ class Report:
             **lines.pop("model", {}),
             **marks,
             **self.checks,
+            "changes": dict(self.changes),
             "notes": list(self.notes),
             "worse_than": self.worse_than,
             "worst_column_name": self.worst_column_name,
@@ -235,6 +238,7 @@ class Report:
             summary["notes"],
             points or {},
             {name: summary[name] for name in _CHECKS if name in summary},
+            summary.get("changes", {}),
         )
 
     def log(self, logger: Any, step: int) -> None:

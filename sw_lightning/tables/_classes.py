@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from sw_lightning._common.names import Names, folded, shortened
-from sw_lightning.files import MISSING, common_spellings, is_missing, number_in, texts_of
-from sw_lightning.tables._kinds import WHOLE_KINDS, decimals_of, seconds_of, time_format
+from sw_lightning._common.settings import listed
+from sw_lightning.files import cells_of, common_spellings, number_in
+from sw_lightning.tables._kinds import WHOLE_KINDS, decimals_of, safe_ends, seconds_of, time_format
 
 Coding = Mapping[str, Any]
 """A category's "classes", or else the "cuts" between bins, the "step" of the values, and a time's "format"."""
@@ -25,13 +26,18 @@ _CUTS = 33
 _TIME_STEPS = (86_400, 3600, 60, 1)
 
 
+def named_to_keep(keep: Sequence[str] | None) -> list[str]:
+    """The columns that ``keep`` names. "none" names none."""
+    return [name for name in listed(keep) if folded(name) != "none"]
+
+
 def annotations(table: pd.DataFrame | None, names: Iterable[str]) -> pd.DataFrame:
     """Those of the columns ``names`` that the table has, as text and under those very names."""
     if table is None:
         return pd.DataFrame()
     known = Names(table.columns)
     indices = {name: known.find(name) for name in names}
-    cells = {name: texts_of(table.iloc[:, index]) for name, index in indices.items() if index is not None}
+    cells = {name: cells_of(table.iloc[:, index]) for name, index in indices.items() if index is not None}
     return pd.DataFrame(cells, dtype=object)
 
 
@@ -48,15 +54,13 @@ def required_annotations(table: pd.DataFrame | None, flag: str, names: Sequence[
 def class_key(cell: str) -> str:
     """Equal for two spellings of one class, such as "Lab A" and "lab a ", or "1" and "1.0". A missing one is empty."""
     key = folded(cell)
-    if key in MISSING and key != "none":  # "none" is a real class, as of a treatment
-        return ""
     return repr(number_in(key)) if len(key) < 16 and np.isfinite(number_in(key)) else key
 
 
 def as_cells(values: Iterable[object]) -> list[str]:
     """One text for each entry of a list, an array, a tensor or a Series."""
     entries = np.asarray(values.cpu() if isinstance(values, Tensor) else values, object).ravel().tolist()
-    return ["" if entry is None else entry.decode() if isinstance(entry, bytes) else str(entry) for entry in entries]
+    return ["" if pd.isna(entry) else entry.decode() if isinstance(entry, bytes) else str(entry) for entry in entries]
 
 
 def classes_of(*sides: Iterable[str]) -> list[str]:
@@ -128,24 +132,28 @@ def coding_of(name: str, kind: str, cells: Sequence[str]) -> dict[str, Any]:
         return {"classes": classes_of(cells)}
     coding: dict[str, Any] = {"format": None}
     if kind == "time":
-        values = [cell for cell in dict.fromkeys(cells) if not is_missing(cell)]
+        values = [cell for cell in dict.fromkeys(cells) if cell.strip()]
         if (form := time_format(values)) is None:
             raise ValueError(
                 f"the column {name} holds no times of one format; write them as 2025-01-31, or use --kinds"
             )
         coding["format"] = form
-    known = (found := _ordered(cells, coding))[~np.isnan(found)]
+    return binned(ordered_values(cells, coding), kind, coding)
+
+
+def binned(values: np.ndarray, kind: str, coding: Coding) -> dict[str, Any]:
+    """``coding``, with the cuts and the step for these numbers or seconds."""
+    known = values[~np.isnan(values)]
     if kind == "time":
         step = next((step for step in _TIME_STEPS if not (known % step).any()), 1e-3)
     else:
         step = 1 if kind in WHOLE_KINDS else 10.0 ** -(9 if (decimals := decimals_of(known)) is None else decimals)
-    return coding | {
-        "cuts": np.unique(np.quantile(known, np.linspace(0, 1, _CUTS), method="nearest")).tolist(),
-        "step": step,
-    }
+    inside = known.clip(*(safe_ends(known) / step).round() * step)
+    cuts = np.unique(np.quantile(inside, np.linspace(0, 1, _CUTS), method="nearest")).tolist()
+    return {**coding, "cuts": cuts, "step": step}
 
 
-def _ordered(cells: Sequence[str], coding: Coding) -> np.ndarray:
+def ordered_values(cells: Sequence[str], coding: Coding) -> np.ndarray:
     if coding["format"]:
         return seconds_of(cells, coding["format"])
     return np.array(list(map(number_in, cells)))
@@ -156,30 +164,38 @@ def coded(cells: Sequence[str], coding: Coding) -> np.ndarray:
     if "classes" in coding:
         found = _indices(cells, coding["classes"])
         return np.array([found[cell] for cell in cells], np.int64)
-    values = _ordered(cells, coding)
+    return bins_of(ordered_values(cells, coding), coding)
+
+
+def bins_of(values: np.ndarray, coding: Coding) -> np.ndarray:
     return np.where(
         np.isnan(values), ABSENT, sum(np.searchsorted(coding["cuts"], values, side) for side in ("left", "right"))
     )
 
 
-def decoded(classes: np.ndarray, coding: Coding, dtype: str | None, rng: np.random.Generator) -> Any:
-    """A pandas Series with a value of each class. Its type is ``dtype``, where that was known."""
+def drawn_values(classes: np.ndarray, coding: Coding, rng: np.random.Generator) -> np.ndarray:
+    """A number from each of these bins, or NaN. A category's classes stay as they are."""
+    if "classes" in coding:
+        return classes
+    cuts, step = np.array(coding["cuts"]), coding["step"]
+    low, high = (cuts[np.clip(place, 0, len(cuts) - 1)] for place in ((classes - 1) // 2, classes // 2))
+    return np.where(
+        classes == ABSENT, np.nan, ((rng.uniform(low, high) / step).round() * step).round(9).clip(low, high)
+    )
 
+
+def decoded(drawn: np.ndarray, coding: Coding, dtype: str | None) -> Any:
+    """``drawn_values`` as a pandas Series. Its type is ``dtype``, where that was known."""
     if "classes" in coding:
         names = pd.Series(coding["classes"], dtype="string")
         if dtype in ("bool", "boolean"):
             names = names.str.lower() == "true"
         elif (dtype or "").lower().startswith(("int", "uint", "float")):
             names = pd.to_numeric(names)
-        return names.reindex(classes).reset_index(drop=True)
-    cuts = np.array(coding["cuts"])
-    step = coding["step"]
-    low, high = (cuts[np.clip(place, 0, len(cuts) - 1)] for place in ((classes - 1) // 2, classes // 2))
-    values = pd.Series(((rng.uniform(low, high) / step).round() * step).round(9).clip(low, high)).mask(
-        classes == ABSENT
-    )
+        return names.reindex(drawn).reset_index(drop=True)
+    values = pd.Series(drawn)
     if coding["format"] is None:
-        return values.astype("Int64") if step == 1 else values
+        return values.astype("Int64") if coding["step"] == 1 else values
     times = pd.to_datetime(values, unit="s", utc=True).dt.round("ms")
     if dtype is not None and dtype.startswith("datetime"):
         return times if "," in dtype else times.dt.tz_localize(None)

@@ -12,7 +12,7 @@ from torch import Tensor
 from sw_lightning._common.checks import choose
 from sw_lightning._common.names import ID_NAME, LABEL_NAME, Names, folded, shortened
 from sw_lightning._common.settings import ColumnChoice, as_settings, named_settings
-from sw_lightning.files import Rows, columns_of, holds_numbers, is_missing, numbers_of, texts_of
+from sw_lightning.files import Rows, cells_of, columns_of, holds_numbers, numbers_of, texts_of
 
 WHOLE_KINDS = ("count", "integer", "boolean")
 NUMERIC_KINDS = ("real", "non-negative", *WHOLE_KINDS)
@@ -26,6 +26,12 @@ _MOST_OF_ONE_KIND = 10
 _PERSONAL_NAME = re.compile(
     r"((first|last|full|given|family|sur|user|patient|customer|client|person)[_ .-]?)?name"
     r"|(.*[_ .-])?(e-?mail|(tele)?phone|mobile|address|street|ssn|passport|iban|patient|customer|person|user)",
+    re.IGNORECASE,
+)
+_IDENTIFIER_NAME = re.compile(
+    r"(.*[_ .-])?(mrn|ssn|nhs|iban|isbn|ean|sku|barcode|serial|account|subject|patient|participant|record|(tele)?phone"
+    r"|zip|(zip|post|postal)[_ ]?code|code|key)([_ .-]?(no|nr|number))?"
+    r"|(customer|client|person|user|member|case|order|card|invoice|policy)[_ .-]?(no|nr|number)",
     re.IGNORECASE,
 )
 
@@ -66,14 +72,34 @@ def feature_kinds(rows: Rows, choice: ColumnChoice) -> list[str]:
     return [stated.get(index) or (_kind_of_numbers(column) if infers else "real") for index, column in columns]
 
 
+def has_fractions(column: pd.Series) -> bool:
+    """Past 2^22, float32 has rounded most fractions away, so it cannot show that there were none."""
+    sizes = np.abs(numbers_of(column))
+    is_single = column.dtype.kind == "f" and column.dtype.itemsize < 8
+    return bool((sizes != np.floor(sizes))[~np.isnan(sizes)].any() or (sizes >= (2**22 if is_single else 2**53)).any())
+
+
+def is_padded(column: pd.Series) -> bool:
+    """Whether digits have leading zeros, as a postcode may and a measurement does not."""
+    return column.dtype.kind == "O" and any(re.fullmatch(r" *0\d+ *", cell) for cell in texts_of(column[:_JUDGED_ROWS]))
+
+
+def generated_kind(column: pd.Series) -> str | None:
+    """For a generator, "id" or "category" if a column's whole numbers are no amounts. Only here does a name count."""
+    if has_fractions(column):
+        return None
+    distinct = np.unique((values := numbers_of(column))[~np.isnan(values)])
+    is_few = len(distinct) <= min(_MOST_OF_ONE_KIND, len(values) / 4)
+    if _IDENTIFIER_NAME.fullmatch(str(column.name)) or is_padded(column):
+        return "category" if is_few else "id"
+    return "category" if is_few and len(distinct) and np.ptp(distinct) >= len(distinct) else None
+
+
 def _kind_of_numbers(column: pd.Series) -> str:
     values = numbers_of(column)
     if not len(values := values[~np.isnan(values)]):
         return "real"
-    sizes = np.abs(values)
-    # Past 2^22, float32 has rounded most fractions away, so it cannot show that there were none.
-    may_be_rounded = sizes.min() >= 2**22 and column.dtype.kind == "f"
-    if (values % 1).any() or may_be_rounded or sizes.max() >= 2**53:
+    if has_fractions(column):
         return "real" if values.min() < 0 else "non-negative"
     if values.min() < 0:
         return "integer"
@@ -95,7 +121,7 @@ def other_kinds(rows: Rows, choice: ColumnChoice) -> dict[int, str]:
 def _kind_of_other(column: pd.Series) -> str:
     name = str(column.name)
     is_numeric = holds_numbers(column)
-    values = [cell for cell in texts_of(column) if not is_missing(cell)]
+    values = list(filter(None, cells_of(column)))
     distinct = list(dict.fromkeys(values))
     if ID_NAME.fullmatch(name) or (is_numeric and not LABEL_NAME.fullmatch(name)):
         return "id"
@@ -151,10 +177,20 @@ def decimals_of(values: np.ndarray) -> int | None:
     return None
 
 
+def safe_ends(values: np.ndarray) -> np.ndarray:
+    """The means of the few least and the few greatest values. An end that several rows share thus stays as it is.
+
+    Samples pile up at their bounds, so those must not be one person's values.
+    """
+    count = int(np.clip(len(values) // 100, 2, 5))
+    ordered = np.sort(values).astype(float)
+    return np.array([ordered[:count].mean(), ordered[-count:].mean()])
+
+
 def limits_of(points: Tensor, kinds: Sequence[str], observed: bool) -> Tensor | None:
     """Each feature's least value, its greatest, and its steps to the unit or 0, shape (3, d). None if all are free.
 
-    With ``observed``, they are the bounds and the decimals of ``points`` (n, d), and not just those of their kinds.
+    With ``observed``, they are the ``safe_ends`` and the decimals of ``points`` (n, d), and not just their kinds'.
     """
     found = np.array(
         [
@@ -166,12 +202,15 @@ def limits_of(points: Tensor, kinds: Sequence[str], observed: bool) -> Tensor | 
     for own, values in zip(found, points.T.numpy(), strict=True) if observed else []:
         if np.isnan(values).all():
             continue
-        ends = np.array([np.nanmin(values), np.nanmax(values)])
+        ends = safe_ends(values[~np.isnan(values)]).astype(np.float32)
         decimals = 0 if own[2] else decimals_of(values)
         if decimals is None:
             # An end that float32 rounded outwards would lie beyond the table's.
             ends = np.where(ends == ends.round(), ends, np.nextafter(ends, ends[::-1]))
-        own[:] = *np.clip(ends.round() if own[2] else ends, *own[:2]), 0 if decimals is None else 10**decimals
+        own[:] = (
+            *np.clip(ends if decimals is None else ends.astype(float).round(decimals), *own[:2]),
+            0 if decimals is None else 10**decimals,
+        )
     if np.isfinite(found[:, :2]).any() or found[:, 2].any():
         return torch.from_numpy(found.T.copy())
     return None

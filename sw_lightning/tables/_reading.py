@@ -1,17 +1,17 @@
-"""Reading tables that may have missing values and columns of words, and doubting what is probably no measurement."""
+"""Reading tables that may have missing values and columns of words."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from typing import Literal
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
-from sw_lightning._common.names import Names, shortened
-from sw_lightning._common.settings import ColumnChoice, named_settings
+from sw_lightning._common.names import Names, folded, shortened
+from sw_lightning._common.settings import ColumnChoice, as_settings, named_settings
 from sw_lightning.files import (
     Points,
     Rows,
@@ -24,9 +24,10 @@ from sw_lightning.files import (
     texts_of,
 )
 from sw_lightning.tables._classes import annotations, class_key
-from sw_lightning.tables._kinds import NUMERIC_KINDS, infers_kinds, stated_kinds
-from sw_lightning.tables._measurements import Purpose, settled
+from sw_lightning.tables._kinds import NUMERIC_KINDS, generated_kind, infers_kinds, stated_kinds
+from sw_lightning.tables._roles import Columns, compared_columns, free_columns, moved_columns
 
+LONG_CODES = (-99.0, *(sign * code for code in (999, 9999, 99999, 999999, 999.9, 9999.9) for sign in (-1, 1)))
 _log = logging.getLogger("sw_lightning")
 
 
@@ -35,30 +36,70 @@ def read_clouds(
     choice: ColumnChoice,
     roles: Sequence[str],
     *,
-    purpose: Purpose = "move",
-    lenient: bool = False,
+    purpose: Literal["move", "generate", "compare"] = "move",
     keys: Sequence[str] = (),
     aside: Sequence[str] = (),
 ) -> list[Rows]:
     """``read_matched`` for the estimators and ``compare``. Missing values, and the codes for them, are NaN.
 
-    The columns ``aside`` are no features of any table that has them. Nor are numbers that are no measurements.
+    The columns ``aside`` are no features of any table that has them.
     """
+    is_feature: dict[str, bool] = {}
+
+    def settle(tables: list[pd.DataFrame], choice: ColumnChoice) -> ColumnChoice:
+        check_named_columns(choice, [table.columns.tolist() for table in tables])
+        columns = free_columns(tables, choice, aside) if infers_kinds(choice) else {}
+        choice = replace(choice, missing=[*as_settings(choice.missing), *_evident_codes(columns, choice)])
+        tables = [without_codes(table, choice) for table in tables]
+        if purpose == "move":
+            is_feature.update({folded(name): moves for name, moves in moved_columns(tables, choice, aside).items()})
+        elif purpose == "compare":
+            kinds = compared_columns(tables, choice, aside)
+            is_feature.update({folded(name): kind in NUMERIC_KINDS for name, kind in kinds.items()})
+        elif columns and not choice.columns:
+            choice = replace(
+                choice, kinds=[*_codes_and_ids(free_columns(tables, choice, aside)), *as_settings(choice.kinds)]
+            )
+        return choice
 
     def reader(table: pd.DataFrame, own: ColumnChoice, title: str) -> Rows:
         table = without_codes(table, own)
         own = replace(own, ignore=[*(own.ignore or ()), *annotations(table[:1], aside)])
-        columns = assign_roles(table, own, lenient=lenient, stated=stated_features(table, own))
+        titles = map(Names(table.columns).title, range(table.shape[1]))
+        stated = {index: is_feature.get(folded(name), False) for index, name in enumerate(titles)}
+        columns = assign_roles(table, own, stated=stated_features(table, own) if purpose == "generate" else stated)
         also_used = columns.others if purpose != "move" and infers_kinds(own) else []
         return table_rows(table, columns, own, title, may_be_missing=True, also_used=also_used)
 
-    settle = partial(settled, purpose=purpose, aside=aside)
-    clouds = read_matched(given, choice, roles=roles, keys=keys, reader=reader, settle=settle)
+    clouds = read_matched(given, choice, roles=roles, keys=keys, reader=reader, settle=settle, as_text=aside)
     check_named_columns(choice, [_all_names(rows) for rows in clouds])
     return [
         rows if rows.roles else rows._replace(points=with_codes_as_nan(rows.points, rows.columns, choice))
         for rows in clouds
     ]
+
+
+def _evident_codes(columns: Columns, choice: ColumnChoice) -> list[str]:
+    """Values such as -9999 that stand apart at an end of their column, as settings of ``--missing``."""
+    coded = {folded(name) for name, _ in named_settings(choice.missing)}
+    found = []
+    for name, parts in columns.items():
+        if folded(name) in coded or not all(map(holds_numbers, parts)):
+            continue
+        values = np.concatenate(list(map(numbers_of, parts)))
+        for end in {np.fmin.reduce(values), np.fmax.reduce(values)}.intersection(LONG_CODES):
+            if len(rest := values[np.isfinite(values) & (values != end)]) >= 8:
+                gap = np.abs(rest - end).min()
+                found += [f"{name}={end:g}"] * bool(gap > np.ptp(rest) / 2 or end < 0 <= rest.min())
+    if found:
+        _log.warning(f"Taken as codes for a missing value: {shortened(found)}. --kinds none reads them as numbers.")
+    return found
+
+
+def _codes_and_ids(columns: Columns) -> Iterator[str]:
+    for name, (column, *_) in columns.items():
+        if holds_numbers(column) and "[" not in name and (kind := generated_kind(column)):
+            yield f"{name}={kind}"
 
 
 def stated_features(table: pd.DataFrame, choice: ColumnChoice) -> dict[int, bool]:

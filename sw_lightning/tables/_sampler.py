@@ -9,9 +9,18 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from sw_lightning._common.names import Names
-from sw_lightning.files import Rows, is_missing, is_truth, texts_of
-from sw_lightning.tables._classes import ABSENT, coded, coding_of, decoded
+from sw_lightning._common.names import Names, folded
+from sw_lightning.files import Rows, cells_of, holds_numbers, is_missing, is_truth, texts_of
+from sw_lightning.tables._classes import (
+    ABSENT,
+    binned,
+    bins_of,
+    coded,
+    coding_of,
+    decoded,
+    drawn_values,
+    ordered_values,
+)
 from sw_lightning.tables._kinds import PASSING_KINDS, WHOLE_KINDS
 from sw_lightning.tables._trees import draw_classes, fit_forests
 
@@ -46,18 +55,23 @@ def fit_sampler(
     seen = training.numpy()
     kinds = dict(kinds) | dict.fromkeys(_identifying(table[seen], kinds, filled.numpy()), "id")
     people = _people(table[seen], kinds, filled.numpy())
-    for index, kind in kinds.items():
-        if kind in PASSING_KINDS:
-            continue
-        name = Names(table.columns).title(index)
-        cells = texts_of(column := table.iloc[:, index])
-        coding = coding_of(name, kind, list(compress(cells, seen)))
-        own = coded(cells, coding)
+    texts = {index: cells_of(table.iloc[:, index]) for index, kind in kinds.items() if kind not in PASSING_KINDS}
+    titles = Names(table.columns)
+    codings = {at: coding_of(titles.title(at), kinds[at], list(compress(cells, seen))) for at, cells in texts.items()}
+    times = {index: ordered_values(texts[index], codings[index]) for index in texts if kinds[index] == "time"}
+    earlier: list[np.ndarray] = []
+    for index in sorted(texts, key=lambda at: np.nanmean(times[at]) if at in times else -np.inf):
+        name, kind, coding, column = titles.title(index), kinds[index], codings[index], table.iloc[:, index]
+        own = coded(texts[index], coding)
         typed = _typed(column)
+        if kind == "time":
+            coding, own = _in_order(times[index], earlier, seen, coding)
+            earlier.append(times[index])
         if kind == "category":
-            coding["classes"], own = _without_handfuls(coding["classes"], own, seen, people)
+            coding["classes"], own = _without_handfuls(coding["classes"], own, seen, people, not holds_numbers(column))
             if "categories" in typed:
-                typed["categories"] = [one for one in typed["categories"] if str(one).strip() in coding["classes"]]
+                known = [one for one in typed["categories"] if str(one).strip() in coding["classes"]]
+                typed["categories"] = known + coding["classes"][len(known) :]
         if kind != "category" or coding["classes"]:
             columns[index] = {"name": name, "coding": coding, "drawn": len(classes), **typed}
             classes.append(own)
@@ -93,18 +107,44 @@ def _people(table: pd.DataFrame, kinds: Mapping[int, str], features: np.ndarray)
 
 
 def _without_handfuls(
-    names: Sequence[str], classes: np.ndarray, training: np.ndarray, people: Sequence[np.ndarray]
+    names: Sequence[str], classes: np.ndarray, training: np.ndarray, people: Sequence[np.ndarray], are_words: bool
 ) -> tuple[list[str], np.ndarray]:
-    """The classes of at least five people. The others' rows join the commonest class."""
-    sizes = np.array(
-        [min(len(set(one[classes[training] == index])) for one in people) for index in range(len(names))], int
-    )
-    if not (kept := np.flatnonzero(sizes >= _HANDFUL)).size:
-        return [], classes
-    renumbered = np.full(len(names) + 1, sizes[kept].argmax())
-    renumbered[kept] = np.arange(len(kept))
-    renumbered[ABSENT] = ABSENT
-    return [names[index] for index in kept.tolist()], renumbered[classes]
+    """The classes of at least five people. The others become "other" or, failing that, are shared out at random."""
+
+    def is_common(members: np.ndarray) -> bool:
+        return min(len(set(one[members[training]])) for one in people) >= _HANDFUL
+
+    kept = [index for index in range(len(names)) if is_common(classes == index)]
+    new_names = [names[index] for index in kept]
+    is_rare = ~np.isin(classes, [*kept, ABSENT])
+    renumbered = np.where(classes == ABSENT, ABSENT, np.searchsorted(kept, classes))
+    if kept and are_words and is_common(is_rare):
+        new_names += ["other"] * ("other" not in map(folded, new_names))
+        renumbered[is_rare] = list(map(folded, new_names)).index("other")
+    elif kept:
+        renumbered[is_rare] = np.random.default_rng(0).choice(renumbered[np.isin(classes, kept)], is_rare.sum())
+    return new_names, renumbered
+
+
+def _in_order(
+    times: np.ndarray, earlier: Sequence[np.ndarray], training: np.ndarray, coding: dict[str, Any]
+) -> tuple[dict[str, Any], np.ndarray]:
+    """A time's coding and bins. It stays "after" those earlier times that it never precedes.
+
+    If its gap from the last of them varies less than it does itself, that gap is drawn, and its "span" is kept aside.
+    """
+    after = [at for at, other in enumerate(earlier) if (times > other).any() and not (times < other)[training].any()]
+    coding = coding | {"after": after}
+    if after:
+        gaps = times - _latest([earlier[at] for at in after], coding["cuts"][0])
+        if np.nanstd(gaps[training]) < np.nanstd(times[training]):
+            span = [coding["cuts"][0], coding["cuts"][-1]]
+            coding, times = binned(gaps[training], "time", coding) | {"span": span}, gaps
+    return coding, bins_of(times, coding)
+
+
+def _latest(times: Sequence[np.ndarray], otherwise: float) -> np.ndarray:
+    return np.nan_to_num(np.fmax.reduce(times), nan=otherwise)
 
 
 def _is_truth(column: pd.Series) -> bool:
@@ -138,10 +178,17 @@ def whole_rows(
     """A DataFrame whose types do not depend on the rows. ``steps`` (d,) is the last row of the schema's limits."""
 
     classes = drawn_classes(sampler, features, rng)
+    codings = {one["drawn"]: one["coding"] for one in sampler["columns"] if "coding" in one}
+    drawn = {at: drawn_values(classes[:, at], coding, rng) for at, coding in codings.items()}
+    times = sorted(at for at, coding in codings.items() if "after" in coding)
+    for at in (at for at in times if codings[at]["after"]):
+        first, last = codings[at].get("span", [-np.inf, np.inf])
+        latest = _latest([drawn[times[other]] for other in codings[at]["after"]], first)
+        drawn[at] = np.maximum(np.minimum(drawn[at] + latest, last) if "span" in codings[at] else drawn[at], latest)
     columns = []
     for column in sampler["columns"]:
         if "coding" in column:
-            values = decoded(classes[:, column["drawn"]], column["coding"], column["dtype"], rng)
+            values = decoded(drawn[column["drawn"]], column["coding"], column["dtype"])
         else:
             values = pd.Series(features[:, column["feature"]].numpy())
             step = float(steps[column["feature"]])

@@ -36,8 +36,7 @@ from sw_lightning.tables._kinds import (
     limits_of,
     other_kinds,
 )
-from sw_lightning.tables._measurements import LONG_CODES
-from sw_lightning.tables._reading import ranges_of, stated_features, with_codes_as_nan, without_codes
+from sw_lightning.tables._reading import LONG_CODES, ranges_of, stated_features, with_codes_as_nan, without_codes
 from sw_lightning.tables._sampler import whole_rows
 from sw_lightning.tables._writing import with_features
 
@@ -59,6 +58,11 @@ class Encoded(NamedTuple):
     indices: Sequence[int] = ()
 
 
+def changed(moved: Tensor, encoded: Encoded) -> np.ndarray:
+    """``moved`` (n, d), with NaN where it is as it was. Such a cell is not written anew, and keeps its spelling."""
+    return np.where(moved == encoded.points, np.nan, moved.numpy())
+
+
 @dataclass(frozen=True)
 class Schema:
     """The features that a model takes. It turns a table into rows in that order, and rows back into a table.
@@ -71,10 +75,12 @@ class Schema:
         batches: The batches that it knows.
         key: The matrix of an AnnData that holds the features.
         kinds: The kind of each feature, as ``ColumnChoice`` lists them. If it is empty, all are real.
-        other_kinds: The kinds of a table's other columns, by name.
+        other_kinds: The kinds of a generated table's other columns, by name.
         missing: The codes for a missing value, as for ``ColumnChoice``.
         limits: Each feature's least output, its greatest, and its steps to the unit or 0 for any, shape (3, d).
         ranges: The least and the greatest input that training saw, shape (2, d).
+        pinned: For a harmoniser, the floor and the ceiling of each feature, or infinity, shape (2, d). A value that is
+            at one stays there, and none passes it.
         imputers: What fills a row's missing values while it moves: the source's, or each batch's and then a pooled one.
         category_sampler: What draws the other columns and the missing values of a generator's table.
     """
@@ -90,6 +96,7 @@ class Schema:
     missing: list[str] = field(default_factory=list)
     limits: Tensor | None = field(default=None, repr=False, compare=False)
     ranges: Tensor | None = field(default=None, repr=False, compare=False)
+    pinned: Tensor | None = field(default=None, repr=False, compare=False)
     imputers: list[Imputer] = field(default_factory=list, repr=False, compare=False)
     category_sampler: dict[str, Any] | None = field(default=None, repr=False, compare=False)
 
@@ -103,8 +110,8 @@ class Schema:
         points = outputs.points.flatten(1)
         kinds = feature_kinds(outputs, choice)
         titles = Names([] if first.table is None else first.table.columns)
-        others = {titles.title(index): kind for index, kind in other_kinds(first, choice).items()}
-        if is_inferred := outputs.roles is not None and infers_kinds(choice):
+        others = {titles.title(index): kind for index, kind in other_kinds(first, choice).items() if inputs is None}
+        if (is_inferred := outputs.roles is not None and infers_kinds(choice)) and inputs is None:
             shown = dict(zip(feature_names(outputs), kinds, strict=True)) | others
             logging.getLogger("sw_lightning").info(kinds_as_text(shown))
         return cls(
@@ -146,7 +153,7 @@ class Schema:
         choice = choice or ColumnChoice()
         choice = replace(choice, missing=[*self.missing, *as_settings(choice.missing)])
         aside = [*self.covariates, *listed(self.batch)]
-        if (table := open_table(rows, choice, "the DataFrame")) is not None:
+        if (table := open_table(rows, choice, "the DataFrame", aside)) is not None:
             with blaming(rows, "the DataFrame"):
                 return self.encode_table(table, choice)
         if is_file(rows) or is_anndata(rows):
@@ -198,8 +205,7 @@ class Schema:
             return moved.to(like.device, like.dtype if like.is_floating_point() else moved.dtype).reshape(like.shape)
         values = (moved.float() if moved.itemsize < 4 else moved).numpy(force=True)
         if is_frame(like):
-            if "separator" in like.attrs:  # a cell that has not moved keeps its spelling
-                values = np.where(values == encoded.points.numpy(), np.nan, values)
+            values = changed(moved, encoded) if "separator" in like.attrs else values
             return with_features(like, encoded.indices, values, self.kinds or ["real"] * self.dim)
         if is_file(like):
             return values
@@ -224,6 +230,14 @@ class Schema:
             return moved
         is_exact = (moved % 1 == 0) & (moved.abs() < _LARGEST_WHOLE) & (moved != single)
         return torch.where(is_exact, moved.double(), rows + (moved.double() - single.double()))
+
+    def changes(self, before: Tensor, after: Tensor) -> tuple[dict[str, float], str]:
+        """Each feature's mean absolute change between these rows (n, d), and a sentence with the largest first."""
+        sizes = (after - before).abs().nanmean(0)
+        order = (sizes / (before - before.nanmean(0)).abs().nanmean(0)).nan_to_num().argsort(descending=True)
+        changes = {self.names[at]: sizes[at].nan_to_num().item() for at in order.tolist()}
+        shown = shortened([f"{name} {size:.3g}" for name, size in changes.items()], 30 if self.columns else 5)
+        return changes, f"The mean change of each column, in its own units: {shown}."
 
     def whole_rows(self, features: Tensor, generator: torch.Generator) -> pd.DataFrame:
         """A table of generated ``features`` (n, d), with its other columns and its missing values drawn."""
