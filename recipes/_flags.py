@@ -136,6 +136,7 @@ class Compare(RunFlags, EncoderFlags, ColumnChoice):
     recipe = "compare"
     left_out = ("download",)
     sets: Sequence[str] = flag((), "two arrays, tables or folders of pictures", positional=True, nargs="*")
+    group: str | None = flag(None, "a column such as a person's id, whose rows change sides together")
     permutations: int = flag(999, "random divisions of the pooled rows")
     num_slices: int = flag(500, "for the distance and its floor")
     raw_units: bool = flag(False, "do not rescale columns, whatever their spreads")

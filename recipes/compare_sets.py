@@ -10,7 +10,7 @@ from torch import Tensor
 
 from sw_lightning._common.figures import labelled_grid, literal, looks_like_images, new_figure
 from sw_lightning._common.names import shortened
-from sw_lightning._common.settings import ColumnChoice, converted
+from sw_lightning._common.settings import ColumnChoice, converted, listed
 from sw_lightning._runs._messages import is_first_rank
 from sw_lightning.comparison import Comparison, compare_rows
 from sw_lightning.datamodules import open_labelled
@@ -47,7 +47,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
     raw = options.raw_units or sets.pictures is not None
     read = sets.read or [Rows(rows.float()) for rows in sets.rows]
     found = compare_rows(
-        read, converted(options, ColumnChoice), options.permutations, options.num_slices, raw, options.seed
+        read,
+        converted(options, ColumnChoice),
+        options.permutations,
+        options.num_slices,
+        raw,
+        options.seed,
+        group=options.group,
     )
     if not is_first_rank():
         return
@@ -85,7 +91,9 @@ def _read(options: flags.Compare) -> _Sets:
     elif any(map(is_folder, options.sets)):
         raise ValueError("only one of the sets is a folder of pictures; give two folders, or two files")
     else:
-        read = read_clouds(options.sets, converted(options, ColumnChoice), options.sets, purpose="compare")
+        read = read_clouds(
+            options.sets, converted(options, ColumnChoice), options.sets, purpose="compare", aside=listed(options.group)
+        )
         if (
             not all(looks_like_images(one.points.shape[1:]) for one in read)
             or read[0].points.shape[1:] != read[1].points.shape[1:]

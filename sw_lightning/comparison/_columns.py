@@ -7,47 +7,33 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sw_lightning._common.names import Names, folded
+from sw_lightning._common.names import Names
 from sw_lightning._common.numerics import commonest_first
-from sw_lightning.files import ColumnChoice, Rows, texts_of
-from sw_lightning.tables import PASSING_KINDS, classes_of, coded, coding_of, other_kinds, stated_kinds
+from sw_lightning.files import ColumnChoice, Rows, cells_of
+from sw_lightning.tables import classes_of, coded, coding_of, compared_columns, infers_kinds
 
 _SHOWN_CLASSES = 12
 
 
 def shared_classes(
-    sets: Sequence[Rows], choice: ColumnChoice, sampled: Sequence[Tensor]
+    sets: Sequence[Rows], choice: ColumnChoice, sampled: Sequence[Tensor], aside: Sequence[str]
 ) -> tuple[dict[str, np.ndarray], list[str]]:
     """The class of each pooled row in every other column that both tables have, and the names of the rest.
 
-    A missing value is a class of its own. Ids and free text are among the rest. So are times, in which any two periods
-    differ, unless their kind is stated; they are then cut into bins.
+    A missing value is a class of its own. Times, in which any two periods differ, are among the rest, unless the user
+    named them; they are then cut into bins.
     """
-    sides: dict[str, list[tuple[str, str, list[str]]]] = {}
-    for rows, indices in reversed(list(zip(sets, sampled, strict=True))):
-        for index, kind in other_kinds(rows, choice).items():
-            assert rows.table is not None
-            name = Names(rows.table.columns).title(index)
-            if kind == "time" and index not in stated_kinds(choice, Names(rows.table.columns)):
-                kind = "id"
-            sides.setdefault(folded(name), []).insert(
-                0, (name, kind, texts_of(rows.table.iloc[indices.numpy(), index]))
-            )
+    tables = [rows.table for rows in sets if rows.table is not None and rows.roles is not None]
     classes = {}
     rest = []
-    for columns in sides.values():
-        name = columns[0][0]
-        kinds = {kind for _, kind, _ in columns} - {*PASSING_KINDS}
-        if len(columns) < 2 or not kinds:
-            rest.append(name)
-            continue
-        cells = [cell for _, _, side in columns for cell in side]
-        if "category" in kinds:
-            classes[name] = coded(cells, {"classes": classes_of(*(side for _, _, side in columns))})
-            continue
-        try:
-            classes[name] = coded(cells, coding_of(name, min(kinds), cells))
-        except ValueError:  # times that are written in two ways
+    for name, kind in compared_columns(tables, choice, aside).items() if infers_kinds(choice) else ():
+        places = [Names(table.columns).find(name) for table in tables]
+        if kind in ("category", "time") and len(tables) == 2 and None not in places:
+            sides = [cells_of(t.iloc[rows.numpy(), at]) for t, rows, at in zip(tables, sampled, places, strict=True)]
+            cells = sides[0] + sides[1]
+            coding = {"classes": classes_of(*sides)} if kind == "category" else coding_of(name, kind, cells)
+            classes[name] = coded(cells, coding)
+        elif kind in ("category", "time", "text", "id"):
             rest.append(name)
     return classes, rest
 
@@ -61,7 +47,8 @@ def class_scores(classes: np.ndarray, members: np.ndarray) -> np.ndarray:
     order = classes.argsort(kind="stable")
     sizes = np.unique(classes, return_counts=True)[1]
     counts = np.add.reduceat(members[order], sizes.cumsum() - sizes, dtype=np.int32)
-    pearson = ((counts - sizes[:, None] * members[:, 0].mean()) ** 2 / sizes[:, None]).sum(0)
+    shares = members.mean(0)
+    pearson = ((counts - sizes[:, None] * shares) ** 2 / sizes[:, None]).sum(0) / (shares * (1 - shares))
     variance = 2 / (9 * max(1, len(sizes) - 1))
     normal = (np.cbrt(pearson / max(pearson.mean(), 1e-30)) - 1 + variance) / variance**0.5
     return (1 + np.maximum(7 / 9 + normal * (2 / 9) ** 0.5, 0) ** 3) / 2

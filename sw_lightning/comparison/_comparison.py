@@ -3,9 +3,9 @@
 import logging
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,12 +15,13 @@ from sw_lightning._common.checks import check_count
 from sw_lightning._common.gaussians import column_units
 from sw_lightning._common.numerics import host_double, principal_scores, unit
 from sw_lightning._common.random import derived_generator, derived_seed, sample_rows
+from sw_lightning._common.settings import listed
 from sw_lightning.comparison._columns import at_one_precision, class_scores, shared_classes, with_classes
-from sw_lightning.comparison._permutations import divisions, p_values, slice_statistics
+from sw_lightning.comparison._permutations import divisions, group_divisions, p_values, slice_statistics
 from sw_lightning.files import ColumnChoice, Points, Rows
 from sw_lightning.loss import sliced_wasserstein
 from sw_lightning.metrics import Accuracy, c2st
-from sw_lightning.tables import filled, fit_imputer, read_clouds
+from sw_lightning.tables import classes_of, coded, filled, fit_imputer, read_clouds, required_annotations
 
 _MOST_VALUES = 2**24
 _LEAST_LIMIT = 50_000
@@ -66,7 +67,8 @@ class Comparison:
         x_ends: The rows of ``x`` that lie furthest towards its own end of that slice.
         y_ends: The same for ``y``.
         rescaled: Whether columns were rescaled, so that ``sw2`` and ``floor`` are not in the data's own units.
-        not_compared: The tables' columns that had no part in it: ids, free text, and words that only one table has.
+        not_compared: The tables' columns that had no part in it: times, text that never repeats, columns that
+            are constant in each table, and words that only one has.
         gaps: For each feature that has missing values, their proportion in the two sets.
     """
 
@@ -108,13 +110,15 @@ def compare(
     raw_units: bool = False,
     seed: int = 0,
     names: Sequence[str] | None = None,
+    group: str | None = None,
     choice: ColumnChoice | None = None,
+    **columns: Any,
 ) -> Comparison:
     """Test whether two sets of rows come from one distribution, and measure how far apart they are.
 
     The test looks along random slices, principal axes, the distance from the centre, and every column. Each family
     gives its largest and its mean statistic, and the least of their p-values is calibrated on the same permutations.
-    So the test is exact, for independent rows.
+    So the test is exact, for independent rows, or with ``group`` for independent groups.
 
     A table's categories and missing values count in the test, and not in the distances, for which missing values are
     filled from the pooled rows. A column that one set saved with fewer digits is rounded alike in the other.
@@ -129,14 +133,19 @@ def compare(
             that ratio, so that all count. Images are never rescaled.
         seed: Chooses the slices and the divisions.
         names: The columns' names, if the sets do not bring them.
+        group: A column such as a person's id. Rows that share its value change sides together, and the classifier gets
+            one row of each group in each set.
         choice: Which columns of tables to read, their kinds, and the codes for a missing value.
+        columns: Fields of that ``ColumnChoice``, such as ``columns=`` and ``ignore=``.
 
     Raises:
-        ValueError: If a set is empty, an array is not finite, or their columns do not match.
+        ValueError: If a set is empty, an array is not finite, or their columns do not match. Also if a column of
+            whole numbers or words has no value in both tables, and no argument says whether it is an id.
     """
     roles = ("the first set", "the second set")
-    sets = read_clouds([x, y], choice or ColumnChoice(), roles, purpose="compare", lenient=choice is None)
-    return compare_rows(sets, choice or ColumnChoice(), permutations, num_slices, raw_units, seed, names)
+    choice = replace(choice or ColumnChoice(), **columns)
+    sets = read_clouds([x, y], choice, roles, purpose="compare", aside=listed(group))
+    return compare_rows(sets, choice, permutations, num_slices, raw_units, seed, names, group)
 
 
 def compare_rows(
@@ -147,6 +156,7 @@ def compare_rows(
     raw_units: bool,
     seed: int,
     names: Sequence[str] | None = None,
+    group: str | None = None,
 ) -> Comparison:
     """``compare`` for sets that have been read."""
     check_count("permutations", permutations)
@@ -164,7 +174,7 @@ def compare_rows(
     titles = list(names or sets[0].columns or map(str, range(1, pooled.shape[1] + 1)))
     if len(titles) != pooled.shape[1]:
         raise ValueError(f"names has {len(titles)} entries, and the sets have {pooled.shape[1]} columns")
-    classes, not_compared = shared_classes(sets, choice, sampled)
+    classes, not_compared = shared_classes(sets, choice, sampled, listed(group))
     observed = pooled
     gaps = {name: own.numpy() for name, own in zip(titles, pooled.isnan().T, strict=True) if own.any()}
     if gaps:
@@ -173,7 +183,13 @@ def compare_rows(
         classes[_PATTERN] = np.unique(np.stack(list(gaps.values()), axis=1), axis=0, return_inverse=True)[1].ravel()
     units = torch.ones(1) if raw_units or sets[0].points.ndim > 2 else column_units(pooled, ratio=_COLUMN_RATIO).float()
     pooled = (pooled - pooled.mean(0)) / units
-    members = divisions(n, len(pooled) - n, permutations + 1, np.random.default_rng(derived_seed(seed, "divisions")))
+    rng = np.random.default_rng(derived_seed(seed, "divisions"))
+    judged: list[Any] = [slice(n), slice(n, None)]
+    if group is None:
+        members = divisions(n, len(pooled) - n, permutations + 1, rng)
+    else:
+        members = group_divisions(groups := _groups(sets, sampled, group), n, permutations + 1, rng)
+        judged = [np.unique(groups[side], return_index=True)[1] + (side.start or 0) for side in judged]
     slices = unit(torch.randn(num_slices, pooled.shape[1], generator=derived_generator(seed, "slices")))
     masks = torch.from_numpy(members[:, : 1 + _FLOOR_DIVISIONS].T.astype(bool))
     sw2, *floors = (
@@ -184,13 +200,13 @@ def compare_rows(
     directions = torch.cat([slices[:_TESTED_SLICES], axes])
     families = [*(directions @ pooled.T).split([len(directions) - len(axes), len(axes)]), radii, pooled.T]
     scores = [_standardised(slice_statistics(family.contiguous(), members)) for family in families]
-    clouds = (pooled[:n], pooled[n:], seed)
+    clouds = (pooled[judged[0]], pooled[judged[1]], seed)
     if classes or gaps:
         scores.append(np.stack([class_scores(own, members) for own in (*classes.values(), *gaps.values())]))
         mixed = with_classes(pooled, [*classes.values(), *gaps.values()])
         across = unit(torch.randn(_TESTED_SLICES, mixed.shape[1], generator=derived_generator(seed, "mixed slices")))
         scores.append(_standardised(slice_statistics(across @ mixed.T, members)))
-        clouds = (mixed[:n], mixed[n:], seed)
+        clouds = (mixed[judged[0]], mixed[judged[1]], seed)
     chances = p_values(np.array([summary for one in scores for summary in (one.max(0), one.mean(0))]))
     # Each summary gives some division the least p-value that there is. The other summaries break that tie.
     least = chances.min(0) + chances.mean(0) / (2 * len(members.T))
@@ -219,6 +235,14 @@ def compare_rows(
         {name: (float(own[:n].mean()), float(own[n:].mean())) for name, own in gaps.items()},
         "columns" if classes or gaps else "components",
     )
+
+
+def _groups(sets: Sequence[Rows], sampled: Sequence[Tensor], name: str) -> np.ndarray:
+    sides = [required_annotations(rows.table, "--group", [name], "a set")[name].to_numpy() for rows in sets]
+    cells = np.concatenate([side[rows] for side, rows in zip(sides, sampled, strict=True)])
+    if not len(classes := classes_of(*sides)) or (groups := coded(cells.tolist(), {"classes": classes})).min() < 0:
+        raise ValueError(f"some rows have no value of {name}, so their group is not known; fill it in, or remove them")
+    return np.unique(groups, return_inverse=True)[1]
 
 
 def _axes_and_radii(pooled: Tensor, seed: int) -> tuple[Tensor, Tensor]:
