@@ -72,7 +72,7 @@ def all_batches(table: pd.DataFrame, held: np.ndarray, seed: int, keep: str | No
 
     def ours(keep: str | None) -> np.ndarray:
         given = table.drop(columns=[] if keep == "kind" else ["kind"], errors="ignore")
-        harmonizer = Harmonizer(batch="batch", keep=["age"] * (keep == "age"), held_out=0, seed=seed, progress=False)
+        harmonizer = Harmonizer(batch="batch", keep=keep, held_out=0, seed=seed, progress=False)
         return features(harmonizer.fit(given[~held]).transform(given))
 
     known = table[["age"]].to_numpy() if keep == "age" else np.zeros((len(table), 0))
@@ -135,8 +135,10 @@ def pair(folder: Path, name: str, seed: int) -> Found:
 
     methods = all_batches(table, held, seed, None) | {
         "Gaussian map": lambda: moved(GaussianMap(source, target)),
-        "Ours": lambda: moved(translator(source, target, seed, shares="free", keep=["none"]).transform),
-        "Ours, with the column": lambda: moved(translator(source, target, seed).transform),
+        "Ours": lambda: moved(translator(source, target, seed, shares="free", ignore=["batch", "kind"]).transform),
+        "Ours, with the column": lambda: moved(
+            translator(source, target, seed, keep=["kind"], ignore=["batch"]).transform
+        ),
     }
     return timed(methods, who_changed(table, held, [name]))
 
@@ -146,6 +148,26 @@ def batches(folder: Path, name: str, seed: int) -> Found:
     table = real[name](folder) if name in real else clusters(seed, float(name))
     held = held_out(len(table), seed)
     return timed(all_batches(table, held, seed, "kind"), who_changed(table, held, list(table.batch.unique())))
+
+
+def real_table(folder: Path, name: str, seed: int) -> Found:
+    """A table in its own units and with its gaps, by the harmoniser's own report."""
+    table = pd.read_csv(folder / f"tables/{name}.csv.gz")
+    settings: dict[str, Any]
+    if name == "heart":
+        table["ill"] = table.num > 0
+        columns = ["trestbps", "chol", "thalach", "oldpeak"]
+        settings = {"batch": "site", "keep": ["ill"], "columns": columns, "missing": ["chol=0"]}
+    elif name == "penguins":
+        settings = {"batch": "island", "keep": ["species"], "columns": list(table)[2:6]}
+    else:
+        settings = {"batch": "dataset", "keep": ["cell_type"]}
+    shuffled = table.sample(frac=1, random_state=seed)
+    report: Any = Harmonizer(**settings, held_out=0.3, seed=seed, progress=False).fit(shuffled).report_
+    lines = {"Nothing": "start", "Gaussian map": "gaussian_map", "Ours": "model"}
+    return {
+        title: (100 * report.qualities[line].kept, 100 * report.qualities[line].apart) for title, line in lines.items()
+    }
 
 
 def ages(folder: Path, name: str, seed: int) -> Found:
@@ -220,6 +242,7 @@ TASKS: dict[str, tuple[Callable[[Path, str, int], Found], str, list[str]]] = {
         "All batches, or a batch effect in gaps: kept / apart / seconds",
         ["lines", "office", "penguins", "0.3", "1", "3"],
     ),
+    "tables": (real_table, "With the class kept: kept / apart", ["heart", "penguins", "cell_lines"]),
     "ages": (ages, "Mean and worst error of the slopes / variance that sites explain / seconds", ["20 sites"]),
     "faces": (faces, "Gender kept / seconds", ["young to old"]),
     "halves": (halves, "C2ST where shares are equal / seconds", ["cells", "clothes"]),

@@ -2,7 +2,7 @@
 
 from ._fitting import add_batch as add_batch
 from ._fitting import fit_batches as fit_batches
-from ._fitting import forget as forget
+from ._fitting import floors_and_ceilings as floors_and_ceilings
 from ._fitting import without_missing as without_missing
 from ._map import HarmonizingMap
 from ._report import batch_report as batch_report

@@ -4,19 +4,20 @@ Batches join a growing centre one by one, the nearest first, and are then fitted
 reference, one last linear map gives the whole the mean and the spread that the batches had on average.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from sw_lightning._common.gaussians import column_units
 from sw_lightning._common.random import derived_generator, sample_rows, seeded
-from sw_lightning.harmonize._in_place import is_in_place
+from sw_lightning.harmonize._like_groups import in_like_groups
 from sw_lightning.harmonize._map import HarmonizingMap
 from sw_lightning.harmonize._stand_ins import stand_ins
-from sw_lightning.maps import Map
+from sw_lightning.maps import Covariates, Map
 from sw_lightning.stages import LEAST_STRETCHED_ROWS, Batch, Problem, fit_affine, fit_covariates, sliced_steps
 from sw_lightning.tables import Imputer, filled, fit_imputer
 
@@ -84,14 +85,16 @@ def fit_batches(
         model.common = Map([fit_affine(Batch(*pooled).without_far_values())])
 
 
-def forget(model: HarmonizingMap, rows: Tensor, context: Tensor) -> None:
-    """Leave every known batch as it is. New ones are then matched to these ``rows``."""
-    model.chains = nn.ModuleList(Map() for _ in model.chains)
-    model.common = Map()
-    model.anchor = torch.tensor(-1)
-    with seeded(model.seed, "harmonize"):
-        _set_centre(model, {0: rows}, [context], None)
-        _replace_centre(model)
+def floors_and_ceilings(rows: Tensor, batches: Tensor) -> Tensor:
+    """``Schema.pinned``: a least value of exactly 0 that repeats, and a greatest at which two batches pile up."""
+    low, high = rows.nan_to_num(torch.inf).amin(0), rows.nan_to_num(-torch.inf).amax(0)
+    at_top = rows == high
+    below = rows == rows.where(rows < high, -torch.inf).amax(0)
+    piles = torch.zeros(int(batches.max()) + 1, rows.shape[1]).index_add_(0, batches, at_top.float())
+    has_ceiling = ((piles > 1).sum(0) > 1) & (at_top.sum(0) > below.sum(0))
+    return torch.stack(
+        [low.where((low == 0) & ((rows == 0).sum(0) > 1), -torch.inf), high.where(has_ceiling, torch.inf)]
+    )
 
 
 def _replace_centre(model: HarmonizingMap) -> None:
@@ -134,26 +137,38 @@ def _set_centre(
 
 def _fitted(model: HarmonizingMap, rows: Tensor, context: Tensor, sliced: bool) -> Map:
     whole = Batch(rows, model.centre, None, model.centre_weights, context, model.centre_context).without_far_values()
-    # A kept number may hide a batch's effect, which then shows only among rows that are alike in it.
-    if len(rows) == 1 or (all(model.schema.levels) and is_in_place(whole)):
+    levels = model.schema.levels
+    if len(rows) == 1 or (linear := fit_covariates(whole, levels, free=True)) is None:
         return Map()
-    if (linear := fit_covariates(whole, model.schema.levels, free=True)) is None:
-        return Map()
-    if len(rows) < LEAST_STRETCHED_ROWS:  # the map is then a shift
-        fraction = _evidence(linear.given(rows, context)[0] - rows, model.centre)
-        linear.map.centres[1] = linear.map.centres[0].lerp(linear.map.centres[1], fraction)
-        linear.slopes *= fraction
-    if not (sliced and len(rows) >= _LEAST_SLICED_ROWS and linear.overlap >= _LEAST_SLICED_OVERLAP):
+    if not levels and len(rows) >= LEAST_STRETCHED_ROWS:  # kept columns say which rows are alike
+        alike = in_like_groups(whole, moved := linear(whole.source))
+        within = alike and fit_covariates(alike, levels)
+        # Where the two agree, the first is the finer. A map that mixes groups up moves rows much further.
+        if alike and within and (within(whole.source) - whole.source).norm() < 0.8 * (moved - whole.source).norm():
+            linear, whole = within, alike
+    _shrink(linear, linear.balanced(whole if linear.shares is None else linear.shares.advance(whole)))
+    if not (
+        sliced
+        and min(len(rows), whole.effective_rows()) >= _LEAST_SLICED_ROWS
+        and linear.overlap >= _LEAST_SLICED_OVERLAP
+    ):
         return Map([linear])
     steps = sliced_steps(Problem.of(*linear.advance(whole).split()), _MOST_STEPS)
     return Map([linear] if steps is None else [linear, steps])
 
 
-def _evidence(moves: Tensor, centre: Tensor) -> float:
-    """The fraction of their mean move that a few rows prove: James and Stein's, less the chance of one odd row."""
-    variances = centre.var(0, correction=0)
-    size = (moves.mean(0).square() / variances)[variances > 0].mean().nan_to_num().item()
-    return max(0.0, 1 - 1 / max(len(moves) * size, 1e-9)) * (1 - 1 / len(moves) ** 2)
+def _shrink(linear: Covariates, rows: Batch) -> None:
+    """Keep of each column's shift the fraction that these rows prove, less the chance that one odd row made it.
+
+    That is James and Stein's (1961) for all columns together, or more for a column that stands out among them.
+    """
+    shares, means, count = rows.shares(), rows.means(), rows.effective_rows()
+    shift = shares[0] @ (linear.given(rows.source, rows.source_context)[0] - rows.source)
+    variances = shares[1] @ (rows.target - means[1].float()).square()
+    scores = (shift.square() / variances / sum(own.square().sum() for own in shares)).nan_to_num(0, 1e9)
+    noise = torch.minimum(1 / scores[variances > 0].mean().nan_to_num(), 2 * math.log(2 * len(scores)) / scores)
+    fractions = (1 - noise).clamp_min(0) * (1 - 1 / count**2)
+    linear.map.centres[1] -= (1 - fractions) * shift
 
 
 def _about_one_mean(clouds: Sequence[Tensor]) -> Tensor:

@@ -25,7 +25,7 @@ class HarmonizingMap(nn.Module):
 
     Attributes:
         chains: A ``Map`` for each of ``schema.batches``.
-        anchor: The number of the batch that the centre grew from, or -1 after ``forget``.
+        anchor: The number of the batch that the centre grew from, or -1 if none was moved.
     """
 
     anchor: Tensor
@@ -54,6 +54,9 @@ class HarmonizingMap(nn.Module):
     def _finished(self, moved: Tensor, rows: Tensor) -> Tensor:
         """A yes or no says who a row is, and is no measurement that a batch shifts. So it is copied."""
         moved = clipped(self.common(moved), self.schema.limits)
+        if self.schema.pinned is not None:
+            floors, ceilings = self.schema.pinned.to(rows)
+            moved = torch.where((rows == floors) | (rows == ceilings), rows, moved.maximum(floors).minimum(ceilings))
         copied = [kind == "boolean" for kind in self.schema.kinds]
         if any(copied):
             return torch.where(torch.tensor(copied, device=rows.device), rows, moved)

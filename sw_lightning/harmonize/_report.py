@@ -57,7 +57,7 @@ def batch_report(
     unmoved = [
         name
         for number, name in enumerate(schema.batches)
-        if not module.chains[number].operations and number != module.anchor and name not in tiny and module.anchor >= 0
+        if not module.chains[number].operations and number != module.anchor and name not in tiny
     ]
     notes = list(notes)
     if tiny:
@@ -67,8 +67,7 @@ def batch_report(
         )
     if unmoved:
         notes.append(
-            "These batches are not matched, since they have no kept class in common with the others, or since the "
-            f"groups that they have in common already coincide: {shortened(unmoved)}."
+            f"These batches have no kept class in common with the others, and are not matched: {shortened(unmoved)}."
         )
     index = torch.cat(
         [sample_rows(part.nonzero()[:, 0], _MOST_ROWS, derived_generator("report")) for part in (~held, held)]
@@ -122,9 +121,11 @@ def batch_report(
             "With no --label, apart ignores classes, so unequal shares keep it above 50%, and kept is not known."
         )
     colours = {"batch": (batches.float(), schema.batches)} | ({} if name is None else {name: (labels, label_names)})
+    changes, note = schema.changes(rows, lines["model"])
     return Report(
         {line: identity(moved) for line, moved in lines.items()} if held.any() else {},
-        notes=notes,
+        notes=[note, *notes],
+        changes=changes,
         points=before_and_after(rows, lines["model"], colours),
     )
 
