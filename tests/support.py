@@ -123,7 +123,7 @@ def refusal(capsys, name, *arguments, out="out"):
 
     capsys.readouterr()
     with pytest.raises(SystemExit) as stop:
-        command(name, *arguments) if name in ("apply", "export") else recipe(name, *arguments, out=out)
+        command(name, *arguments) if name in ("apply", "export", "harmonize") else recipe(name, *arguments, out=out)
     (line,) = (line for line in capsys.readouterr().err.splitlines() if line.startswith("error"))
     assert stop.value.code == 1
     return line

@@ -19,8 +19,8 @@ from sw_lightning._common.random import Draws, derived_generator, derived_seed, 
 from sw_lightning.fitting._learner import CloudPair, Learner
 from sw_lightning.fitting._smoothing import Smoothing
 from sw_lightning.fitting._teaching import FLOW_MATCHING, paired, teach
-from sw_lightning.maps import Body, Conditions, Generation, Limits, Map, Model
-from sw_lightning.stages import Problem, fit_steps, quantiles
+from sw_lightning.maps import Body, Conditions, Generation, Limits, Map, Model, Unmoved
+from sw_lightning.stages import Problem, alike_columns, fit_steps, quantiles
 
 
 class Begun(NamedTuple):
@@ -29,12 +29,14 @@ class Begun(NamedTuple):
     Attributes:
         learner: Its ``map`` is the start and the network.
         problem: The rows as the start leaves them.
+        given: The same before the start.
         seed: Chooses all that is random.
         smoothing: For the source's batches, if validation rows asked for any.
     """
 
     learner: Learner
     problem: Problem
+    given: Problem
     seed: int
     smoothing: Smoothing | None = None
 
@@ -76,17 +78,17 @@ def begin(
         updates: The number of SW steps that will follow. A brief run is taught briefly.
     """
     method, body, choices = learner.method, learner.body, learner.choices
-    problem = _problem(learner, training, validation)
+    given = _problem(learner, training, validation)
     _check_classes(learner, training, validation)
-    start = _on_first_rank(learner, seed, lambda: fit_steps(learner.first_steps, problem, learner.seconds)[0])
-    problem = problem.after(start)
+    start = _on_first_rank(learner, seed, lambda: fit_steps(learner.first_steps, given, learner.seconds)[0])
+    problem = given.after(start)
     with _timed(learner, method.start_name):
         _fit_coordinates(learner, problem.training, seed)
     stand_in = _on_first_rank(learner, seed, lambda: fit_steps(method.stand_in, problem, learner.seconds)[0])
     choices.start_length, choices.stand_in_length = len(start.operations), len(stand_in.operations)
     learner.arrange(start + Map([body]), stand_in)
 
-    begun = _with_conditions(Begun(learner, problem, seed))
+    begun = _with_conditions(Begun(learner, problem, given, seed))
     if method.teaching is not None:
         with _timed(learner, FLOW_MATCHING):
             _teach(begun, updates)
@@ -114,15 +116,17 @@ def finish(begun: Begun, step: int) -> Model:
         if choices.is_hopeless or _prefers(begun, aside + rivals_after, begun.score(used + after)):
             used, aside, after = aside, used, rivals_after
     limits = [] if learner.limits is None else [Limits(limits=learner.limits.clone())]
-    learner.arrange(learner.start + used + after + Map(limits), aside)
+    whole = learner.start + used + after + Map(limits)
+    learner.arrange(whole + _spared(begun, whole), aside)
     choices.is_finished = True
     return learner.map
 
 
 def resumed(learner: Learner, training: Batch, validation: Batch | None, seed: int = 0) -> Begun:
     """What ``begin`` returned, for a learner that has begun already."""
-    problem = _problem(learner, training, validation).after(deepcopy(learner.start).cpu().float())
-    return _with_smoothing(_with_conditions(Begun(learner, problem, seed)))
+    given = _problem(learner, training, validation)
+    problem = given.after(deepcopy(learner.start).cpu().float())
+    return _with_smoothing(_with_conditions(Begun(learner, problem, given, seed)))
 
 
 def set_aside(rows: Batch, share: float, most: int = 2000) -> tuple[Batch, Batch | None]:
@@ -228,7 +232,7 @@ def _teach(begun: Begun, updates: float) -> None:
     # On CPUs, exchanging gradients would cost more than sharing the rows saves.
     with seeded(begun.seed, "teaching"), torch.enable_grad(), full_precision(device):
         amount, weights = group.from_first_rank(taught) if device.type == "cpu" else taught()
-    learner.choices.smoothing = amount
+    learner.choices.smoothing = amount - teaching.smoothings[0]
     learner.body.network.load_state_dict(weights)
 
 
@@ -272,6 +276,22 @@ def _last_steps(begun: Begun, operations: Map, most_rows: int = 10_000) -> Map:
         return fit_steps(learner.method.after, problem, learner.seconds)[0]
 
     return _on_first_rank(learner, begun.seed, fitted) if learner.method.after else Map()
+
+
+def _spared(begun: Begun, whole: Map) -> Map:
+    """The tests see only pairs of columns, so validation rows must confirm that the map loses nothing by it."""
+    learner, (training, validation, discrepancy) = begun.learner, begun.given
+
+    def fitted() -> Map:
+        if validation is None or not (columns := alike_columns(training, discrepancy.conditions)).any():
+            return Map()
+        unmoved = Unmoved(columns=columns.float())
+        with in_eval_mode(placed(whole, learner.map.like)):
+            moved = whole.advance(validation.like(learner.map.like)).each(lambda part: part.cpu().float())
+        spared = moved._replace(source=unmoved.restored(moved.source, validation.source))
+        return Map([unmoved] * (discrepancy(spared) <= max(discrepancy(moved), discrepancy.INDISTINCT) + 1))
+
+    return _on_first_rank(learner, begun.seed, fitted) if learner.method.spares_columns else Map()
 
 
 def _on_first_rank(learner: Learner, seed: int, fit: Callable[[], Any]) -> Any:

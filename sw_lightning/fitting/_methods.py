@@ -52,6 +52,7 @@ class Method:
         margin: A fraction of the stand-in's validation score.
         hope: The most by which SW training is expected to divide the taught network's score.
         after: Like ``before``, for steps that are fitted after training.
+        spares_columns: Leave a column as it is if the clouds differ neither in it nor in its relation to the others.
         noise_dim: Gives a generator's dimension of noise for rows of d columns.
         penalty: What training descends beside the loss, or None.
         slicer: The slicer's name.
@@ -87,6 +88,7 @@ class Method:
     margin: float = 0.1
     hope: float = 3.0
     after: Sequence[Step] = ()
+    spares_columns: bool = False
     noise_dim: Callable[[int], int] = _eight
     penalty: Penalty | None = None
     slicer: str = "sw"

@@ -45,6 +45,19 @@ class Limits(Operation):
         return clipped(rows, self.limits)
 
 
+class Unmoved(Operation):
+    """Where ``columns`` (d,) is set, its ``Map`` puts back the values that the rows came with."""
+
+    name = "unmoved columns"
+    holds = "columns"
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return rows
+
+    def restored(self, rows: Tensor, given: Tensor) -> Tensor:
+        return torch.where(self.columns > 0, given, rows)
+
+
 class NormalScores(Operation):
     """Another operation, between the columns' *normal scores*: their ranks, as quantiles of a standard normal.
 

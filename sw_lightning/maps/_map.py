@@ -39,16 +39,20 @@ class Map(nn.Module):
 
     def forward(self, rows: Tensor, context: Tensor | None = None) -> Tensor:
         """Move rows (n, d). ``context`` (n, k) holds their classes' indices and kept numbers, if those are known."""
+        given = rows
         with full_precision(rows.device):
             for operation in self:
                 rows, context = operation.given(rows, context)
+                rows = operation.restored(rows, given)
         return rows
 
     def advance(self, batch: Batch) -> Batch:
         """The batch as the operations leave it."""
+        given = batch.source
         with full_precision(batch.target.device):
             for operation in self:
                 batch = operation.advance(batch)
+                batch = batch._replace(source=operation.restored(batch.source, given))
         return batch
 
     def inverse(self, rows: Tensor) -> Tensor:

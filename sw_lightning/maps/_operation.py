@@ -51,6 +51,10 @@ class Operation(Tensors):
         source, context = self.given(batch.source, batch.source_context)
         return batch._replace(source=source, source_context=context)
 
+    def restored(self, rows: Tensor, given: Tensor) -> Tensor:
+        """Its outputs, once it has seen the rows as the whole map was ``given`` them."""
+        return rows
+
     def inverse(self, rows: Tensor) -> Tensor:
         """The rows that this operation takes to these, if it can tell."""
         raise NotImplementedError(f"the {self.name} cannot be undone")

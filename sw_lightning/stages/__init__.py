@@ -1,6 +1,7 @@
 """Steps that need no network. Each is a function from a ``Problem`` to an operation, or to None."""
 
 from sw_lightning._common.batch import Batch, far_values, thinning
+from sw_lightning.stages._alike import alike_columns
 from sw_lightning.stages._columns import column_maps, normal_scores, rounding, tails
 from sw_lightning.stages._covariates import covariates, fit_covariates
 from sw_lightning.stages._discrepancy import Discrepancy

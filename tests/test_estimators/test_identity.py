@@ -66,7 +66,8 @@ def test_free_shares_find_the_batch_effect_and_no_more(source, target, shift):
 def test_the_report_says_who_changed_and_names_the_cure():
     source, target = lab({"a": 560, "b": 140}, 1.5), lab({"a": 140, "b": 560}, seed=1)
     forced, free = (
-        Translator(label="kind", shares=shares, **QUICK).fit(source, target) for shares in ("equal", "free")
+        Translator(label="kind", ignore=["site"], shares=shares, **QUICK).fit(source, target)
+        for shares in ("equal", "free")
     )
     assert forced.report_.qualities["model"].kept < 0.6 and "kept" in forced.report_.worse_than["start"]
     assert "--shares free" in forced.report_.verdict and "--shares free" not in free.report_.verdict
@@ -90,6 +91,8 @@ def test_a_kept_class_is_matched_with_itself_wherever_it_lies(capsys):
         "b.csv",
         "--keep",
         "kind",
+        "--columns",
+        "x*",
         "--steps",
         5,
         "--hidden",
@@ -113,10 +116,12 @@ def test_a_kept_class_is_matched_with_itself_wherever_it_lies(capsys):
         (target.assign(site="two").to_csv("c.csv"), "c.csv")[1],
         "--keep",
         "site",
+        "--columns",
+        "x*",
         out="new",
     )
     assert "no such column" in refusal(
-        capsys, "translate", "--source", "a.csv", "--target", "b.csv", "--keep", "typo", out="new"
+        capsys, "translate", "--source", "a.csv", "--target", "b.csv", "--keep", "typo", "--columns", "x*", out="new"
     )
 
 
@@ -149,7 +154,7 @@ def labs():
 
 @pytest.fixture(scope="module")
 def harmonizer():
-    return Harmonizer(batch="site", reference="ONE", label="kind", progress=False).fit(labs())
+    return Harmonizer(batch="site", reference="ONE", label="kind", ignore=["note"], progress=False).fit(labs())
 
 
 def test_batches_move_to_the_reference_and_the_rest_of_the_table_stays(harmonizer):
@@ -186,6 +191,8 @@ def test_the_command_is_the_estimator_and_its_run_exports(harmonizer):
         "one",
         "--label",
         "kind",
+        "--ignore",
+        "note",
         "--output",
         "moved.csv",
         "--out",
@@ -244,7 +251,7 @@ def test_anndata_gets_a_new_matrix_and_keeps_its_own():
 def test_in_a_pipeline_a_test_row_has_no_say(harmonizer):
     table = labs().query("site != 'Tiny'")
     steps = (
-        Harmonizer(batch="site", held_out=0, progress=False),
+        Harmonizer(batch="site", columns=FEATURES, held_out=0, progress=False),
         make_column_transformer(("passthrough", FEATURES)),
         LogisticRegression(),
     )

@@ -1,6 +1,5 @@
 """Tables with categories, counts, times and gaps, through every job."""
 
-import logging
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +14,7 @@ from sw_lightning.trained import apply, export
 
 QUICK = {"steps": 5, "hidden": [4], "progress": False}
 FLAGS = ["--steps", 5, "--hidden", 4, "--logger", "none"]
+MEASURED = ["visits", "spent", "height", "weight"]
 
 
 def shop(count=900, seed=0, shift=0.0):
@@ -134,7 +134,7 @@ def assert_only_features_moved(moved, given):
 @pytest.mark.parametrize("preset", ["chain", "standard"])
 def test_a_translator_keeps_gaps_and_kinds_in_every_format(preset):
     source, target = shop(shift=1.0), shop(seed=1)
-    fitted = Translator(**QUICK, preset=preset, keep=["none"]).fit(source, target)
+    fitted = Translator(**QUICK, preset=preset, columns=MEASURED).fit(source, target)
     assert_only_features_moved(moved := fitted.transform(source), source)
     gappy = source.weight.isna()
     assert abs(moved.weight.mean() - target.weight.mean()) < 1 and abs(moved.height[gappy].mean() - 170) < 2
@@ -181,18 +181,14 @@ def test_a_column_that_begins_with_gaps_is_a_feature():
     assert Synthesizer(**QUICK).fit("late.csv").schema_.columns == ["height", "spent", "late"]
 
 
-def test_a_harmoniser_takes_a_batch_that_lacks_a_column(caplog):
+def test_a_harmoniser_takes_a_batch_that_lacks_a_column():
     parts = [
         shop(400, seed, shift).assign(site=site) for seed, (site, shift) in enumerate({"a": 0, "b": 2, "c": 1}.items())
     ]
     parts[2]["weight"] = 0.0
     table = pd.concat(parts, ignore_index=True)
-    with caplog.at_level(logging.WARNING, "sw_lightning"):
-        Harmonizer(batch="site", progress=False, held_out=0).fit(table)
-    assert "missing value: weight=0" in caplog.text
-    fitted = Harmonizer(batch="site", missing={"weight": 0}, keep=["none"], progress=False).fit(
-        table[table.site != "b"]
-    )
+    fitted = Harmonizer(batch="site", missing={"weight": 0}, columns=MEASURED, progress=False)
+    fitted.fit(table[table.site != "b"])
     assert_only_features_moved(moved := fitted.partial_fit(table).transform(table), table)
     assert moved.member.equals(table.member) and (moved.weight[800:] == 0).all()
     assert np.ptp(moved.groupby("site").height.mean()) < 2 and np.ptp(moved.groupby("site").weight.mean()[:2]) < 2
@@ -265,7 +261,11 @@ def test_use_lines_settles_a_second_table_and_a_total(capsys):
 
 
 @pytest.mark.parametrize(
-    ("name", "batch", "codes"), [("heart", "site", ["--missing", "chol=0"]), ("penguins", "island", [])]
+    ("name", "batch", "codes"),
+    [
+        ("heart", "site", ["--missing", "chol=0", "--columns", "trestbps", "chol", "thalach", "oldpeak"]),
+        ("penguins", "island", ["--columns", "*_mm", "*_g"]),
+    ],
 )
 def test_real_tables_go_through_as_they_are(name, batch, codes, real_data):
     given = pd.read_csv(path := real_data / f"tables/{name}.csv.gz")
@@ -274,7 +274,7 @@ def test_real_tables_go_through_as_they_are(name, batch, codes, real_data):
     recipe("generate", "--target", path, *FLAGS, out="run")
     apply("run", None, "made.csv", count=len(given))
     assert list(pd.read_csv("made.csv")) == list(given)
-    assert recipe("compare", path, "made.csv")["not_compared"] == ["year"] * (name == "penguins")
+    assert recipe("compare", path, "made.csv")["not_compared"] == []
 
 
 def test_pandas_types_keep_their_meaning():
@@ -287,7 +287,10 @@ def test_pandas_types_keep_their_meaning():
         agreed=pd.Series(rng.random(200) < 0.5, dtype=object).mask(rng.random(200) < 0.2),
     )
     target = real.assign(pair=[[a + 100, b] for a, b in real.pair])
-    translator, synthesizer = Translator(**QUICK).fit(real, target), Synthesizer(**QUICK).fit(target)
+    translator, synthesizer = (
+        Translator(columns=["height", "pair*", "small", "large"], **QUICK).fit(real, target),
+        Synthesizer(**QUICK).fit(target),
+    )
     assert translator.schema_.columns == ["height", "pair[0]", "pair[1]", "small", "large"]
     moved = translator.transform(real)
     assert moved.grade.equals(real.grade) and moved.isna().equals(real.isna())

@@ -53,8 +53,8 @@ def test_rows_their_order_and_every_unmoved_cell_survive(names, separator, seed)
     table = table.sample(frac=1, random_state=seed).sample(frac=1, axis=1, random_state=seed).reset_index(drop=True)
     for name, rows in {"all": table, "a": table[table.site == "a"], "b": table[table.site == "b"]}.items():
         rows.to_csv(f"{name}.csv", sep=separator, index=False, encoding="cp1252")
-    Translator(**QUICK).fit("a.csv", "b.csv").save("translate", overwrite=True)
-    Harmonizer(batch="site", progress=False).fit("all.csv").save("harmonize", overwrite=True)
+    Translator(columns=["u", "v", "w"], **QUICK).fit("a.csv", "b.csv").save("translate", overwrite=True)
+    Harmonizer(batch="site", columns=["u", "v", "w"], progress=False).fit("all.csv").save("harmonize", overwrite=True)
     for run in ("translate", "harmonize"):
         apply(run, "all.csv", "out.csv", overwrite=True)
         out = pd.read_csv("out.csv", sep=separator, dtype=str, keep_default_na=False, encoding="cp1252")
@@ -63,13 +63,12 @@ def test_rows_their_order_and_every_unmoved_cell_survive(names, separator, seed)
         assert out.u[table.site == "a"].astype(float).corr(table.u[table.site == "a"].astype(float)) > 0.8
 
 
-def test_a_stated_kind_moves_a_small_count_and_a_table_of_nothing_else_is_refused():
+def test_a_count_moves_if_it_is_named_or_among_counts_alone():
     rng = np.random.default_rng(0)
     a, b = (measured(rng, 200).assign(children=rng.binomial(5, rate, 200)) for rate in (0.2, 0.7))
-    assert Translator(**QUICK).fit(a, b).transform(a).children.equals(a.children)
+    assert Translator(columns=["u", "v", "w"], **QUICK).fit(a, b).transform(a).children.equals(a.children)
     assert Translator(kinds={"children": "count"}, **QUICK).fit(a, b).transform(a).children.mean() > 3
-    with pytest.raises(ValueError, match=r"children .* codes or counts"):
-        Translator(**QUICK).fit(a[["children"]], b[["children"]])
+    assert Translator(**QUICK).fit(a[["children"]], b[["children"]]).transform(a).children.mean() > 3
 
 
 def test_float64_keeps_its_precision_and_an_offset_that_hides_the_detail_is_refused():
@@ -94,8 +93,11 @@ def test_spellings_are_different_classes_only_if_each_is_common_in_one_table(sid
 
 
 def test_only_text_that_could_run_is_escaped():
-    assert all(as_text(cell) == f"'{cell}" for cell in ("=A1", "+cmd|' /C calc'!A0", "@SUM(1)", "-B2", " =1"))
-    assert all(as_text(cell) == cell for cell in ("+", "-", "+1 (555) 010-0100", "@someone", "-ve", "-3.5"))
+    assert all(
+        as_text(cell) == f"'{cell}"
+        for cell in ("=A1", "+cmd|' /C calc'!A0", "@SUM(1)", '+HYPERLINK ("x")', "-NOW ()", "-B2", " =1")
+    )
+    assert all(as_text(cell) == cell for cell in ("+", "-", "+1 (555) 010-0100", "@someone", "-ve (again)", "-3.5"))
 
 
 def overlapping_groups(rng, counts, site):
@@ -104,38 +106,38 @@ def overlapping_groups(rng, counts, site):
     return rows.assign(size=kinds, coin=rng.choice(["heads", "tails"], len(kinds)), site=site, device=f"of {site}")
 
 
-def test_a_category_that_explains_the_features_is_kept_and_named():
+def test_a_category_is_kept_only_when_that_is_asked_for():
     rng = np.random.default_rng(0)
     a, b = overlapping_groups(rng, [810, 90], "a"), overlapping_groups(rng, [90, 810], "b")
-    translator = Translator(**QUICK).fit(a, b)
-    assert list(translator.schema_.covariates) == ["size"] and "same size" in translator.report_.verdict
-    assert abs(translator.transform(a).u.mean() - a.u.mean()) < 1.5
-    assert Translator(keep=["none"], **QUICK).fit(a, b).transform(a).u.mean() - a.u.mean() > 5
-    harmonizer = Harmonizer(batch="site", progress=False)
-    moved = harmonizer.fit_transform(table := pd.concat([a, b], ignore_index=True))
-    assert list(harmonizer.schema_.covariates) == ["size"] and (moved.u - table.u).abs().mean() < 1.5
+    columns = ["u", "v", "w"]
+    assert abs(Translator(columns=columns, keep=["size"], **QUICK).fit(a, b).transform(a).u.mean() - a.u.mean()) < 1.5
+    assert Translator(columns=columns, **QUICK).fit(a, b).transform(a).u.mean() - a.u.mean() > 5
+    table = pd.concat([a, b], ignore_index=True)
+    assert Harmonizer(batch="site", columns=columns, progress=False).fit(table).schema_.covariates == {}
+    moved = Harmonizer(batch="site", columns=columns, keep=["size"], progress=False).fit_transform(table)
+    assert (moved.u - table.u).abs().mean() < 1.5
 
 
-def test_a_map_that_is_worse_than_doing_nothing_is_not_saved():
+def test_groups_that_overlap_and_have_no_label_keep_their_shares():
     rng = np.random.default_rng(0)
     table = pd.concat([overlapping_groups(rng, [360, 40], "a"), overlapping_groups(rng, [40, 360], "b")])
-    harmonizer = Harmonizer(batch="site", label="size", progress=False)
-    assert harmonizer.fit_transform(table).equals(table) and "worse than doing nothing" in harmonizer.report_.verdict
+    harmonizer = Harmonizer(batch="site", label="size", columns=["u", "v", "w"], progress=False)
+    moved = harmonizer.fit_transform(table)
+    assert np.ptp(moved.groupby("site").u.mean()) > 0.8 * np.ptp(table.groupby("site").u.mean())
+    assert "start" not in harmonizer.report_.worse_than
 
 
-@pytest.mark.parametrize("effect", [0, 9])
-def test_a_group_of_one_batch_is_no_batch_effect_while_the_common_group_coincides(effect):
-    def is_left_alone(seed):
+@pytest.mark.parametrize("effect", [0, 3, 5])
+def test_a_shift_within_the_common_group_is_removed_and_a_batchs_own_group_stays(effect):
+    def error(seed):
         rng = np.random.default_rng(seed)
         own = np.repeat([[0, 0, 0], [22, 0, 0], [0, 0, 0], [0, 22, 0]], 120, axis=0)
         truth = measured(rng, 480) + own
         table = (truth + effect * (np.arange(480) >= 240)[:, None]).assign(site=np.repeat(["a", "b"], 240))
-        harmonizer = Harmonizer(batch="site", reference="a", progress=False)
-        moved = harmonizer.fit_transform(table)
-        assert moved.equals(table) == ("already coincide" in harmonizer.report_.verdict)
-        return moved.equals(table)
+        moved = Harmonizer(batch="site", reference="a", progress=False).fit_transform(table)
+        return (moved[list(truth)] - truth)[240:].abs().mean(axis=None)
 
-    assert np.median([is_left_alone(seed) for seed in range(3)]) == (effect == 0)
+    assert np.median([error(seed) for seed in range(3)]) < 1.5  # the groups' deviation is 5
 
 
 def test_a_batch_moves_further_the_more_rows_it_has():
@@ -164,7 +166,7 @@ def contents(path):
 def test_rows_are_found_only_in_files_that_are_marked_as_data(kind):
     table = two_sites().drop(columns="w")
     estimator = {
-        "translate": lambda: Translator(**QUICK).fit(table[:150], table[150:]),
+        "translate": lambda: Translator(ignore=["site"], **QUICK).fit(table[:150], table[150:]),
         "generate": lambda: Synthesizer(**QUICK).fit(table),
         "harmonize": lambda: Harmonizer(batch="site", reference="a", progress=False).fit(table),
     }[kind]()
@@ -236,7 +238,7 @@ def test_a_workbook_and_a_folder_of_parts_read_as_the_table_does():
         torch.testing.assert_close(
             read_points(name, ignore=["zip"]), torch.tensor(table[["u", "v", "w"]].values).float()
         )
-    harmonizer = Harmonizer(batch="site", progress=False).fit("rows.xlsx")
+    harmonizer = Harmonizer(batch="site", ignore=["zip"], progress=False).fit("rows.xlsx")
     harmonizer.save("run")
     table.assign(note="=1+1").to_csv("rows.csv", index=False)
     apply("run", "rows.csv", "out.xlsx")
