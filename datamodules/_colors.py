@@ -12,8 +12,8 @@ from sw_lightning.datamodules._flows import FlowDataModule
 from sw_lightning.files import Photo, read_photo
 
 _MOST_COLORS = 20_000
-_FITTED_PIXELS = 60_000
-_PIXELS_PER_CHUNK = 2**23
+_COUNTED_PIXELS = 250_000
+_FITTED_COLORS = 30_000
 
 
 class ColorCloudDataModule(FlowDataModule):
@@ -36,7 +36,7 @@ class ColorCloudDataModule(FlowDataModule):
         source: FileName | None = None,
         target: FileName | None = None,
         *,
-        colors: int | None = 3000,
+        colors: int | None = 1000,
         equal_weights: bool = False,
         seed: int = 0,
     ) -> None:
@@ -79,30 +79,36 @@ class ColorCloudDataModule(FlowDataModule):
 
 
 def _palette(photo: Photo, name: FileName, most: int | None, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    colours, counts = _distinct_colours(photo)
-    if not len(colours):
-        raise ValueError(f"{name} is wholly transparent, so it has no colours; use another picture")
-    if most is None or len(colours) <= most:
-        return colours, counts
-    from scipy.spatial import KDTree  # these are slow to import
-    from sklearn.cluster import KMeans
-
-    # Drawing by the root of the count starts some clusters at rare colours too. k-means++ would take most of the run.
-    chances = np.sqrt(counts)
-    size = min(len(colours), max(_FITTED_PIXELS, most))
-    fitted = np.random.default_rng(seed).choice(len(colours), size, replace=False, p=chances / chances.sum())
-    weights = (counts if size == len(colours) else chances)[fitted]
-    means = KMeans(most, init=colours[fitted[:most]], n_init=1, max_iter=10).fit(colours[fitted], sample_weight=weights)
-    centres = means.cluster_centers_.round(2)  # so that every rank finds the same ones
-    return centres, np.bincount(KDTree(centres).query(colours)[1], counts, most)
-
-
-def _distinct_colours(photo: Photo) -> tuple[np.ndarray, np.ndarray]:
+    rng = np.random.default_rng(seed)
     pixels = photo.rgb.reshape(-1, 3)
-    counts = np.zeros(2**24)
-    for start in range(0, len(pixels), _PIXELS_PER_CHUNK):
-        chunk = slice(start, start + _PIXELS_PER_CHUNK)
-        codes = pixels[chunk, 0] * np.int32(65536) + pixels[chunk, 1] * np.int32(256) + pixels[chunk, 2]
-        np.add.at(counts, codes, 1.0 if photo.alpha is None else photo.alpha.ravel()[chunk] / 255)
-    codes = counts.nonzero()[0]
-    return np.stack([codes >> 16, codes >> 8 & 255, codes & 255], axis=1).astype(float), counts[codes]
+    opacity = None if photo.alpha is None else photo.alpha.ravel()
+    if opacity is not None:
+        pixels, opacity = pixels[opacity > 0], opacity[opacity > 0]
+    if not len(pixels):
+        raise ValueError(f"{name} is wholly transparent, so it has no colours; use another picture")
+    # One pixel of each run in turn gives the palette of a large picture.
+    run = 1 if most is None else -(-len(pixels) // _COUNTED_PIXELS) if len(pixels) > 2 * _COUNTED_PIXELS else 1
+    index = np.arange(0, len(pixels) - run + 1, run) + rng.integers(run, size=len(pixels) // run)
+    codes, places = np.unique(pixels[index] @ np.array([65536, 256, 1], np.int32), return_inverse=True)
+    counts = run * np.bincount(places, None if opacity is None else opacity[index] / 255).astype(float)
+    colours = np.stack([codes >> 16, codes >> 8 & 255, codes & 255], axis=1).astype(float)
+    return (colours, counts) if most is None or len(colours) <= most else _clustered(colours, counts, most, rng)
+
+
+def _clustered(
+    colours: np.ndarray, counts: np.ndarray, most: int, rng: np.random.Generator, rounds: int = 4
+) -> tuple[np.ndarray, np.ndarray]:
+    """Lloyd's rounds. In three dimensions a tree finds the nearest centres far sooner than a matrix of distances."""
+    from scipy.spatial import KDTree  # slow to import
+
+    # Drawing by the root of the count starts some clusters at rare colours too.
+    chances = np.sqrt(counts)
+    size = min(len(colours), max(_FITTED_COLORS, most))
+    fitted = rng.choice(len(colours), size, replace=False, p=chances / chances.sum())
+    centres = colours[fitted[:most]]
+    for rows, weights in [(colours[fitted], chances[fitted])] * rounds + [(colours, counts)]:
+        nearest = KDTree(centres).query(rows)[1]
+        masses = np.bincount(nearest, weights, most)[:, None]
+        sums = np.stack([np.bincount(nearest, weights * channel, most) for channel in rows.T], axis=1)
+        centres = np.divide(sums, masses, out=centres, where=masses > 0)
+    return centres.round(2), masses[:, 0]  # rounded, so that every rank has the same ones

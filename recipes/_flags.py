@@ -179,7 +179,7 @@ class Color(TrainingFlags, LossSettings):
     strength: float = flag(1.0, "from 0, no change, to 1")
     smoothing: float = flag(12.0, "levels over which near colours move alike")
     keep_luminance: bool = flag(False, "change each pixel's hue and saturation only")
-    colors: int = flag(3000, "k-means colours of each picture; 0 keeps all")
+    colors: int = flag(1000, "k-means colours of each picture; 0 keeps all")
     equal_weights: bool = flag(False, "ignore the pixel counts, as the paper does")
     slicer: Any = flag("sw", "a slicer's name, or your own as module:Class", type=str)
     steps: int | None = flag(5000, "the most updates")

@@ -26,8 +26,8 @@ from sw_lightning.transport import wasserstein_bound
 CURVE = ("curve.csv", "curve.png")
 _W2_ROWS = 3000
 _BLOCK_ROWS = 1000
-# Exact W2 takes seconds on thousands of points, so it is then measured less often.
-_QUICK_PAIRS = 1000**2
+# Exact W2 takes as long as a hundred steps on more points, so it is then measured less often.
+_QUICK_PAIRS = 500**2
 _MOST_SPAN_WORK = 10**11
 _COLUMN_RATIO = 4.0
 
@@ -113,7 +113,7 @@ def train_flow(
         say("The columns' spreads differ, so the loss rescales them; --raw-units does not. Results are in your units.")
     run.record.columns = data.columns
     quick = len(data.source) * len(data.target) <= _QUICK_PAIRS
-    monitor = FlowMonitor(lambda particles: flow_distances(data, particles), growth=1.5 if quick else 30)
+    monitor = FlowMonitor(lambda particles: flow_distances(data, particles), growth=1.5 if quick else 100)
     trainer = train(flow, data, options, [*essf_callbacks(options), monitor], run)
     if not trainer.is_global_zero:
         return None

@@ -35,12 +35,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
         result = look(data.source_photo, options.strength, options.keep_luminance)
         # Smoothing and the strength leave the picture further from the target than the flowed palette is.
         results |= {f"flow_{name}": results[name] for name in ("w2", "sw2")}
-        for suffix, photo in (("", result), ("_start", data.source_photo)):
+        for suffix, photo in [("", result), ("_start", data.source_photo)][: 1 + options.equal_weights]:
             palettes = data.palettes(photo)
             results |= {name + suffix: value for name, value in flow_distances(palettes, palettes.source).items()}
         run.save_image("result.png", result.image(), compress_level=1)
-        photos = (data.source_photo, result, data.target_photo)
-        run.save_image("side_by_side.png", side_by_side([ImageOps.contain(p.on_white(), _PREVIEW) for p in photos]))
+        previews = [photo.on_white() for photo in (data.source_photo, result, data.target_photo)]
+        small = [ImageOps.contain(one.reduce(max(1, one.height // (2 * _PREVIEW[1]))), _PREVIEW) for one in previews]
+        run.save_image("side_by_side.png", side_by_side(small), compress_level=1)
         run.finish(data.name, results)
 
 

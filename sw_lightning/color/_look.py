@@ -12,7 +12,7 @@ from sw_lightning._common.random import derived_generator
 from sw_lightning.files import Photo
 
 _NODES = 33
-_PIXELS_PER_CHUNK = 2**19
+_PIXELS_PER_CHUNK = 2**16 + 1  # odd, so that the dither does not repeat down a column
 # Rec. 709, which sRGB shares.
 _LUMA = (0.2126, 0.7152, 0.0722)
 
@@ -60,14 +60,14 @@ class Look:
         """The recoloured picture, with its opacity unchanged."""
         if photo.rgb.dtype != np.uint8:
             raise ValueError(f"a Photo holds uint8 pixels, got {photo.rgb.dtype}; scale them to 0 to 255 and convert")
-        field = self._field(strength, keep_luminance).permute(3, 0, 1, 2)[None]
+        field = self._field(strength, keep_luminance).permute(3, 2, 1, 0)[None]
         pixels = torch.from_numpy(np.ascontiguousarray(photo.rgb)).view(-1, 3)
-        generator = derived_generator("dither")
+        # Without dither, stretching a gradient would turn its 8-bit steps into bands.
+        dither = 0.99 * (torch.rand(_PIXELS_PER_CHUNK, 3, generator=derived_generator("dither")) - 0.5)
         result = torch.empty_like(pixels)
         for chunk, out in zip(pixels.split(_PIXELS_PER_CHUNK), result.split(_PIXELS_PER_CHUNK), strict=True):
-            # Without dither, stretching a gradient would turn its 8-bit steps into bands.
-            dithered = chunk + 0.99 * (torch.rand(chunk.shape, generator=generator) - 0.5)
-            places = (dithered.flip(1) / 127.5 - 1)[None, None, None]
+            dithered = dither[: len(chunk)] + chunk
+            places = (dithered / 127.5 - 1)[None, None, None]
             moved = dithered + grid_sample(field, places, padding_mode="border", align_corners=True).view(3, -1).T
             out.copy_(moved.round_().clamp_(0, 255))
         return Photo(result.view(photo.rgb.shape).numpy(), photo.alpha)
