@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
+from sw_lightning._common.cores import sharing_cores
 from sw_lightning._common.paths import first_line
 from sw_lightning._runs._messages import is_first_rank, quiet_lightning
 from sw_lightning.rates import DivergenceError
@@ -65,7 +66,7 @@ def _one_line(error: Exception) -> str | None:
 @contextmanager
 def console() -> Iterator[None]:
     try:
-        with _clean_up, quiet_lightning():
+        with _clean_up, sharing_cores(), quiet_lightning():
             _show_library_messages()
             yield
     except KeyboardInterrupt:

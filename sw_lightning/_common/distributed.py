@@ -4,7 +4,6 @@ Each backward pass is the exact adjoint of its forward pass. When all ranks comp
 inputs therefore receive world-size times their gradient, which DDP's averaging undoes.
 """
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -44,11 +43,12 @@ def from_first_rank(work: Callable[[], T]) -> T:
         return work()
     import cloudpickle  # it also carries classes that a notebook defined
 
+    from sw_lightning._common.cores import usable_cores  # a loss alone need not import joblib
+
     shared = [b""]
     if rank() == 0:
         threads = torch.get_num_threads()
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        torch.set_num_threads(max(threads, min(cores, threads * world_size())))
+        torch.set_num_threads(max(threads, min(usable_cores(), threads * world_size())))
         try:
             with alone():
                 shared = [cloudpickle.dumps(work())]

@@ -76,6 +76,10 @@ def bare_trainer(settings: TrainerSettings, callbacks: Sequence[Callback], run: 
     device = chosen_device(settings)
     if run is not None and is_first_rank():
         os.environ[FOLDER_VARIABLE] = str(run.folder)
+    if run is not None and settings.ranks > 1 and "OMP_NUM_THREADS" not in os.environ:
+        # Lightning would share out all the machine's cores, whatever the quota.
+        torch.set_num_threads(max(1, torch.get_num_threads() * settings.num_nodes // settings.ranks))
+        os.environ["OMP_NUM_THREADS"] = str(torch.get_num_threads())
     # Under SLURM, Lightning would load any hpc_ckpt file that it finds in this folder.
     root = Path(tempfile.gettempdir(), uuid.uuid4().hex) if run is None else (run.folder / CHECKPOINT).parent
     return Trainer(

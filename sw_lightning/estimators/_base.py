@@ -15,6 +15,7 @@ from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
+from sw_lightning._common.cores import sharing_cores
 from sw_lightning._common.names import is_frame
 from sw_lightning._common.paths import FileName
 from sw_lightning._common.settings import ColumnChoice, as_settings, converted
@@ -62,7 +63,7 @@ class Estimator(BaseEstimator):
     def _leaving_no_trace(self) -> Iterator[None]:
         """The caller's random state, threads, logging, default type and gradient mode stay as they were."""
         with ExitStack() as stack:
-            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            stack.enter_context(sharing_cores())
             stack.callback(torch.set_default_dtype, torch.get_default_dtype())
             torch.set_default_dtype(torch.float32)
             stack.enter_context(isolate_rng(include_cuda=torch.cuda.is_initialized()))
