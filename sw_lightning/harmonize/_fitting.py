@@ -17,8 +17,8 @@ from sw_lightning._common.random import derived_generator, sample_rows, seeded
 from sw_lightning.harmonize._like_groups import in_like_groups
 from sw_lightning.harmonize._map import HarmonizingMap
 from sw_lightning.harmonize._stand_ins import stand_ins
-from sw_lightning.maps import Covariates, Map
-from sw_lightning.stages import LEAST_STRETCHED_ROWS, Batch, Problem, fit_affine, fit_covariates, sliced_steps
+from sw_lightning.maps import Covariates, Map, nearest
+from sw_lightning.stages import LEAST_STRETCHED_ROWS, Batch, Problem, fit_affine, fit_covariates, k_means, sliced_steps
 from sw_lightning.tables import Imputer, filled, fit_imputer
 
 _CENTRE_ROWS = 5000
@@ -141,11 +141,10 @@ def _fitted(model: HarmonizingMap, rows: Tensor, context: Tensor, sliced: bool) 
     if len(rows) == 1 or (linear := fit_covariates(whole, levels, free=True)) is None:
         return Map()
     if not levels and len(rows) >= LEAST_STRETCHED_ROWS:  # kept columns say which rows are alike
-        alike = in_like_groups(whole, moved := linear(whole.source))
-        within = alike and fit_covariates(alike, levels)
-        # Where the two agree, the first is the finer. A map that mixes groups up moves rows much further.
-        if alike and within and (within(whole.source) - whole.source).norm() < 0.8 * (moved - whole.source).norm():
-            linear, whole = within, alike
+        alike = in_like_groups(whole, linear(whole.source))
+        if alike is not None:
+            linear, whole = fit_covariates(alike, levels) or linear, alike
+            linear.map = fit_affine(alike, stretch=alike.effective_rows() >= _LEAST_SLICED_ROWS)
     _shrink(linear, linear.balanced(whole if linear.shares is None else linear.shares.advance(whole)))
     if not (
         sliced
@@ -162,9 +161,11 @@ def _shrink(linear: Covariates, rows: Batch) -> None:
 
     That is James and Stein's (1961) for all columns together, or more for a column that stands out among them.
     """
-    shares, means, count = rows.shares(), rows.means(), rows.effective_rows()
+    shares, count = rows.shares(), rows.effective_rows()
     shift = shares[0] @ (linear.given(rows.source, rows.source_context)[0] - rows.source)
-    variances = shares[1] @ (rows.target - means[1].float()).square()
+    # The weights have matched as many groups as the rows can show, so the noise is what is left within those.
+    centres = k_means(rows.target, min(8, 1 + len(rows.source) // 15))
+    variances = shares[1] @ (rows.target - centres[nearest(rows.target, centres)]).square()
     scores = (shift.square() / variances / sum(own.square().sum() for own in shares)).nan_to_num(0, 1e9)
     noise = torch.minimum(1 / scores[variances > 0].mean().nan_to_num(), 2 * math.log(2 * len(scores)) / scores)
     fractions = (1 - noise).clamp_min(0) * (1 - 1 / count**2)
