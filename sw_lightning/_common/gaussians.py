@@ -224,7 +224,8 @@ def _covariance(centred: Tensor, axes: Tensor | None, target: Symmetric | None) 
     core = core * (1 - min(1.0, max(_LEAST_SHRINKAGE, share.item())))
     if target is not None:
         # A column that is nearly always the same may be far from that in a new row, which the map must not blow up.
-        ties = (inside == inside.median(0).values).double().mean(0)
+        some = inside[:: -(-count // 2000)]
+        ties = (some == some.median(0).values).double().mean(0)
         variances += _LEAST_SHRINKAGE * ties * target.core.diagonal()
     core.diagonal().copy_(variances.clamp_min(1e-10))
     whole = centred.square().sum() / max(1, count - 1)

@@ -60,6 +60,8 @@ def is_numeric_column(cells: Iterable[str]) -> bool:
 
 
 def has_decimal_commas(cells: Sequence[str], separator: str) -> bool:
+    if "," not in "".join(cells):
+        return False
     cells = list(map(tidied, cells))
     with_comma = [cell for cell in cells if "," in cell and _PLAIN.fullmatch(cell)]
     if not all(map(_GROUPED[False].fullmatch, with_comma)):

@@ -39,7 +39,7 @@ _SAMPLE_CHARACTERS = 2**19
 _JUDGED_ROWS = 40
 _FAR_SPREADS = 10
 _BLOCK_LINES = 500
-_NO_PLAIN_NUMBER = re.compile(r" *(0\d|\d{16})")
+_NO_PLAIN_NUMBER = re.compile(r"\n *(0\d|\d{16})")
 _log = logging.getLogger("sw_lightning")
 
 
@@ -179,8 +179,11 @@ class TextRows:
         rows = [
             cells for number, cells in reading.records if number >= self._first_line and len(cells) == reading.width
         ]
-        cells = [row[index] for row in rows[: 2 * _JUDGED_ROWS] for index in reading.numeric]
-        self.plain_numbers = [at for at in reading.numeric if not any(_NO_PLAIN_NUMBER.match(row[at]) for row in rows)]
+        cells = [row[index] for row in rows[: 5 * _JUDGED_ROWS] for index in reading.numeric]
+        columns = list(zip(*rows, strict=True)) or [()] * reading.width
+        self.plain_numbers = [
+            at for at in reading.numeric if not _NO_PLAIN_NUMBER.search("\n".join(["", *columns[at]]))
+        ]
         separator = reading.dialect["delimiter"]
         # A cell keeps its leading spaces, unless the file has spaces between a separator and a quote.
         skips_spaces = separator == " " or f'{separator} "' in "".join(sample)

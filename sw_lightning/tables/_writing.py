@@ -196,7 +196,8 @@ def write_table(path: Path, frames: Iterator[pd.DataFrame], raw_text: bool = Fal
 def _cells(column: pd.Series, escape: Any) -> Iterable[str]:
     if column.dtype.kind in "iuf" and not column.hasnans:
         return column.to_numpy().astype(str).tolist()
-    return map(escape, column.astype("string").fillna("").tolist() if column.dtype.kind in "fM" else texts_of(column))
+    cells = column.astype("string").fillna("").tolist() if column.dtype.kind in "fM" else texts_of(column)
+    return map(escape, cells) if re.search(r"[^-\d.,\n]", "\n".join(cells).replace("e-", "")) else cells
 
 
 def _with_index(frame: pd.DataFrame) -> pd.DataFrame:
