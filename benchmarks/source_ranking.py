@@ -1,7 +1,7 @@
 """Which distance ranks damaged copies of CIFAR by how well a classifier that they train does on clean pictures?
 
 Each figure is Spearman's correlation with that classifier's error, as the median over the seeds. The target has 600
-pictures, and each source 400 others. The classifier is tested on 600 more.
+pictures, and each source 400 others. The classifier is tested on 3,000 more.
 """
 
 import statistics
@@ -80,7 +80,7 @@ def main() -> None:
     found = defaultdict(list)
     for seed in options.seeds:
         torch.manual_seed(seed)
-        own, known, tested = torch.randperm(len(labels))[:1600].split([400, 600, 600])
+        own, known, tested = torch.randperm(len(labels))[:4000].split([400, 600, 3000])
         spoilt = damaged(pictures[own], labels[own])
         for view, encode in views.items():
             sources, rows = [(encode(one), classes) for one, classes in spoilt], encode(pictures[tested])

@@ -1,7 +1,7 @@
 """Which labelled source is nearest to a target, where the target's classes differ."""
 
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -16,6 +16,8 @@ from sw_lightning.transport import sorted_rows
 
 _TERMS = 4
 _SPLITS = 8
+# A model that is trained on a source adapts to its centre and scale, so those matter less than its classes' layout.
+_FRAME_WEIGHT = 0.1
 
 
 class RankedSource(NamedTuple):
@@ -32,9 +34,10 @@ def rank_sources(
     """Each source's name and its rooted distance to the target, nearest first.
 
     Rows are projected on the target's *discriminants*: the directions that part its classes, scaled so that a class has
-    a variance of 1. There an assignment pairs the classes, whatever their names, and a target class that is left over
-    takes its nearest. The distance is the root of the pairs' mean SW_2^2, weighted as the target's classes are. The
-    noise of finite samples is subtracted, so a source's size alone does not change what distance it can expect.
+    a variance of 1. There each source is given the target's centre and spread, and an assignment pairs the classes,
+    whatever their names. A target class that is left over takes its nearest. The squared distance is the pairs' mean
+    SW_2^2, weighted as the target's classes are, plus a tenth of the squared changes of centre and spread. The noise of
+    finite samples is subtracted, so a source's size alone does not change what distance it can expect.
 
     Args:
         sources: By name, rows of shape (n, d) or images, and one label of any kind for each.
@@ -62,10 +65,14 @@ def ranked_sources(
     with full_precision(wanted.points.device):
         axes = discriminants(wanted)
         lines = unit(torch.randn(num_slices, len(axes), generator=derived_generator(seed, "lines"))).to(axes) @ axes
-        theirs, *all_ours = (_halves(one, lines, seed) for one in (wanted, *others))
+        classes = [(lines @ one.points.T)[:, one.order].cpu().double().split(one.sizes, 1) for one in (wanted, *others)]
+    centre, spread = _frame(classes[0])
+    theirs = _halves(classes[0], seed)
     shares = torch.tensor(wanted.sizes).double() / sum(wanted.sizes)
     found = []
-    for name, ours in zip(sources, all_ours, strict=True):
+    for name, places in zip(sources, classes[1:], strict=True):
+        own_centre, own_spread = _frame(places)
+        ours = _halves([(own - own_centre) * (spread / own_spread) + centre for own in places], seed)
         means = [halves.mean((0, 1)) for halves in (theirs, ours)]
         noises = [halves.diff(dim=1).square().sum(-1).mean((0, 1)) / 4 for halves in (theirs, ours)]
         costs = torch.cdist(means[0], means[1]).square() - noises[0][:, None] - noises[1]
@@ -73,18 +80,24 @@ def ranked_sources(
         rows, columns = linear_sum_assignment(shares[:, None] * costs)
         partners[rows] = torch.from_numpy(columns)
         squared = max(0.0, (shares @ costs[torch.arange(len(costs)), partners]).item())
+        squared += _FRAME_WEIGHT * ((own_centre - centre).square().mean() + (own_spread - spread).square()).item()
         of_halves = (ours[:, :, partners] - means[0]).square().sum(-1) @ shares
         error = of_halves.diff(dim=1).square().mean().sqrt().item() / 2
         found.append(RankedSource(name, math.sqrt(squared), math.sqrt(squared + error) - math.sqrt(squared)))
     return sorted(found, key=lambda source: source.distance)
 
 
-def _halves(labelled: LabelledSet, lines: Tensor, seed: int) -> Tensor:
+def _frame(places: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """The centre (slices, 1) and the spread of classes (slices, n), each of which counts alike."""
+    centre = torch.stack([own.mean(1, keepdim=True) for own in places]).mean(0)
+    return centre, torch.stack([(own - centre).square().mean() for own in places]).mean().sqrt().clamp_min(1e-30)
+
+
+def _halves(places: Sequence[Tensor], seed: int) -> Tensor:
     """Shape (splits, 2, classes, features): ``_quantile_features`` of random halves of each class."""
-    places = (lines @ labelled.points.T)[:, labelled.order].cpu().double()
     generator = derived_generator(seed, "halves")
     classes = []
-    for own in places.split(labelled.sizes, dim=1):
+    for own in places:
         half = max(1, own.shape[1] // 2)
         orders = torch.rand(_SPLITS, own.shape[1], generator=generator).argsort(1)
         classes.append(_quantile_features(own[:, torch.stack([orders[:, :half], orders[:, -half:]], dim=1)]))

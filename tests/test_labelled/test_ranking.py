@@ -26,7 +26,18 @@ def test_the_distance_is_the_shift_along_the_discriminant_whatever_the_names():
     }
     ranked = rank_sources(sources, labelled(4000))
     assert [name for name, _ in ranked] == ["loud", "renamed", "far"]
-    assert [distance for _, distance in ranked] == pytest.approx([0, 1, 2], abs=0.3)
+    assert [distance for _, distance in ranked] == pytest.approx([0, 0.1**0.5, 2 * 0.1**0.5], abs=0.1)
+
+
+def test_a_source_in_other_units_is_nearer_than_one_whose_classes_overlap():
+    rows, labels = labelled(2000)
+    blurred = rows + 3 * torch.randn(2000, 6)
+    found = dict(rank_sources({"halved": (rows / 2, labels), "blurred": (blurred, labels)}, labelled(4000)))
+    # Halving moves the centre from 4 to 2, and halves the spread of 17^0.5. The blurred rows' spread is 26^0.5.
+    assert found["halved"] == pytest.approx((0.1 * (4 + 17 / 4)) ** 0.5, rel=0.1)
+    scale = (17 / 26) ** 0.5
+    squared = (4 - 4 * scale) ** 2 + (10**0.5 * scale - 1) ** 2 + 0.1 * (26**0.5 - 17**0.5) ** 2
+    assert found["blurred"] == pytest.approx(squared**0.5, rel=0.1)
 
 
 def test_a_small_source_is_no_further_than_a_large_one():
