@@ -44,7 +44,7 @@ class Meter(TorchDispatchMode):
     def __init__(self, sim: Any) -> None:
         super().__init__()
         self.sim = sim
-        self.phases = ["Reading and pictures"]
+        self.phases = watched_phases()
         self.counts: dict[str, Counter[str]] = defaultdict(Counter)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -56,17 +56,35 @@ class Meter(TorchDispatchMode):
             counts["cpu" if args[0].is_cpu else "device"] += formula(*args, **kwargs or {}, out_val=result)
         return result
 
-    def watch(self, phase: str, owner: object, name: str) -> None:
-        function = getattr(owner, name)
 
-        def watched(*args: Any, **kwargs: Any) -> Any:
-            self.phases.append(phase)
+def watched_phases() -> list[str]:
+    """A list whose last entry is from now on the phase that is running."""
+    phases = ["Reading and pictures"]
+
+    def watched(phase: str, function: Any) -> Any:
+        def run(*args: Any, **kwargs: Any) -> Any:
+            phases.append(phase)
             try:
                 return function(*args, **kwargs)
             finally:
-                self.phases.pop()
+                phases.pop()
 
-        setattr(owner, name, watched)
+        return run
+
+    for phase, (owner, name) in PHASES.items():
+        setattr(owner, name, watched(phase, getattr(owner, name)))
+    return phases
+
+
+def simulated_device() -> Any:
+    """The tests' device, on which every Trainer of this process then runs."""
+    tests = Path(__file__).parents[1] / "tests"
+    sys.path[:0] = [str(tests), str(tests / "test_device")]
+    with patch.object(torch.distributed, "get_world_size", return_value=1):
+        sim = import_module("test_simulated").simulated()
+    patch.object(SingleDeviceStrategy, "root_device", property(lambda _: sim.DEVICE)).start()
+    patch.object(CPUAccelerator, "setup_device").start()
+    return sim
 
 
 def run_command() -> None:
@@ -91,17 +109,7 @@ def library_seconds() -> tuple[float, float]:
 
 def main() -> None:
     print("{:.0f} s before the report, of which {:.1f} s in the other libraries.".format(*library_seconds()))
-    tests = Path(__file__).parents[1] / "tests"
-    sys.path[:0] = [str(tests), str(tests / "test_device")]
-    with patch.object(torch.distributed, "get_world_size", return_value=1):
-        meter = Meter(sim := import_module("test_simulated").simulated())
-    for phase, place in PHASES.items():
-        meter.watch(phase, *place)
-    with (
-        patch.object(SingleDeviceStrategy, "root_device", property(lambda _: sim.DEVICE)),
-        patch.object(CPUAccelerator, "setup_device"),
-        meter,
-    ):
+    with Meter(simulated_device()) as meter:
         run_command()
     rows = [
         [phase, one["device"] / 1e9, one["cpu"] / 1e9, one["launches"], one["waits"]]

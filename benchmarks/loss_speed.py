@@ -41,7 +41,7 @@ CASES = [
     Case(100_000, 3, 50),
     Case(3000, 3, 50, 2000),
 ]
-GPU_CASES = [Case(8192, 512, 1000), Case(1_000_000, 3, 50)]
+GPU_CASES = [Case(4096, 64, 256), Case(4097, 64, 256), Case(8192, 512, 1000), Case(1_000_000, 3, 50)]
 _PARTS = ("speed", "batches", "graphs", "cliffs", "memory", "scaling")
 Contender = Callable[[Tensor | None], Tensor]
 
