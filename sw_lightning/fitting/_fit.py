@@ -263,7 +263,7 @@ def _prefers(begun: Begun, stand_in: Map, score: float, least_rows: int = 30) ->
     return not group.agreed(lead, learner.map.like.device) > 0
 
 
-def _last_steps(begun: Begun, operations: Map, most_rows: int = 10_000) -> Map:
+def _last_steps(begun: Begun, operations: Map, most_rows: int = 20_000) -> Map:
     learner, (training, validation, discrepancy) = begun[:2]
 
     def moved(rows: Batch) -> Batch:

@@ -12,7 +12,6 @@ from sw_lightning._common.checks import check_positive
 from sw_lightning.fitting._penalties import Penalty
 from sw_lightning.fitting._stopping import Stopping
 from sw_lightning.fitting._teaching import Teaching
-from sw_lightning.maps import FlowNetwork
 from sw_lightning.slicers import Slicer
 from sw_lightning.stages import Step
 
@@ -130,7 +129,6 @@ class Method:
         """
         check_positive("effort", effort)
         root, shrinking = effort ** (1 / 3), min(1.0, rows / self.full_rows) ** (1 / 3)
-        is_flow = self.network is FlowNetwork
         teaching = self.teaching and replace(
             self.teaching,
             batch_size=_grown(self.teaching.batch_size, root**2),
@@ -140,7 +138,7 @@ class Method:
         return replace(
             self,
             growth=self.growth * root**0.5 * shrinking,
-            batch_size=_grown(self.batch_size, (root if is_flow else root**2) * shrinking),
+            batch_size=_grown(self.batch_size, root**2 * shrinking),
             passes=max(2, round(self.passes * root)),
             teaching=teaching,
         )

@@ -17,7 +17,7 @@ from sw_lightning.transport import Matching, slice_costs
 
 
 def sliced_steps(
-    problem: Problem, most_steps: int = 120, least_gain: float = 0.02, most_rows: int = 10_000, tolerance: float = 0.15
+    problem: Problem, most_steps: int = 120, least_gain: float = 0.02, most_rows: int = 20_000, tolerance: float = 0.15
 ) -> SlicedSteps | None:
     """Steps in the target's leading components.
 
