@@ -22,6 +22,8 @@ from sw_lightning.fitting._teaching import FLOW_MATCHING, paired, teach
 from sw_lightning.maps import Body, Conditions, Generation, Limits, Map, Model, Unmoved
 from sw_lightning.stages import Problem, alike_columns, fit_steps, quantiles
 
+_LEAST_VOUCHING_ROWS = 30
+
 
 class Begun(NamedTuple):
     """A fit between ``begin`` and ``finish``.
@@ -253,11 +255,11 @@ def _whiten_features(begun: Begun) -> None:
     learner.whitening.fit(learner.hidden_layer(learner.body.standard(rows.target, 1), rows.target_context))
 
 
-def _prefers(begun: Begun, stand_in: Map, score: float, least_rows: int = 30) -> bool:
+def _prefers(begun: Begun, stand_in: Map, score: float) -> bool:
     """The simpler map wins a near tie with that score, and too few validation rows cannot vouch for a network."""
     learner, validation = begun.learner, begun.problem.validation
     assert validation is not None
-    if validation.effective_rows() < least_rows:
+    if validation.effective_rows() < _LEAST_VOUCHING_ROWS:
         return True
     lead = (1 - learner.method.margin) * begun.score(stand_in) - score
     return not group.agreed(lead, learner.map.like.device) > 0
@@ -283,7 +285,9 @@ def _spared(begun: Begun, whole: Map) -> Map:
     learner, (training, validation, discrepancy) = begun.learner, begun.given
 
     def fitted() -> Map:
-        if validation is None or not (columns := alike_columns(training, discrepancy.conditions)).any():
+        if validation is None or validation.effective_rows() < _LEAST_VOUCHING_ROWS:
+            return Map()
+        if not (columns := alike_columns(training, discrepancy.conditions)).any():
             return Map()
         unmoved = Unmoved(columns=columns.float())
         with in_eval_mode(placed(whole, learner.map.like)):

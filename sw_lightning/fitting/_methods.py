@@ -125,7 +125,7 @@ class Method:
         """This method with about ``effort`` times the arithmetic, for that many rows in the smaller cloud.
 
         The number of steps stays, so that GPUs are filled. Most goes to the batches, since a much wider network learns
-        its rows by heart. A better flow has sharper paths, so it also gets more passes.
+        its rows by heart. A better flow has sharper paths, so its SW steps get more passes on top of that.
         """
         check_positive("effort", effort)
         root, shrinking = effort ** (1 / 3), min(1.0, rows / self.full_rows) ** (1 / 3)

@@ -76,7 +76,7 @@ def test_an_effort_multiplies_the_arithmetic_by_about_itself_and_adds_no_step(ef
         return torch.tensor([layers * method.batch_size * method.passes, layers * method.teaching.batch_size])
 
     grown = CHAIN.with_effort(effort)
-    assert (work(grown) / work(CHAIN)).tolist() == pytest.approx([effort] * 2, rel=0.15)
+    assert (work(grown) / work(CHAIN)).tolist() == pytest.approx([effort ** (4 / 3), effort], rel=0.15)
     assert (grown.steps, grown.teaching.steps) == (CHAIN.steps, CHAIN.teaching.steps)
 
 
