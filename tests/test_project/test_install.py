@@ -57,7 +57,7 @@ def test_a_wheel_runs_on_two_devices_beside_a_projects_own_packages():
     assert json.loads(Path("runs/compare/1/summary.json").read_text())["rows"] == [100, 100]
 
 
-def test_from_a_git_url_the_help_imports_nothing_heavy():
+def test_from_a_git_url_the_main_job_runs_and_the_help_imports_nothing_heavy():
     if not (ROOT / ".git").exists():
         pytest.skip("this is not a git checkout")
     environment = installed(f"git+{ROOT.as_uri()}") | {"PYTHONPROFILEIMPORTTIME": "1"}
@@ -66,6 +66,11 @@ def test_from_a_git_url_the_help_imports_nothing_heavy():
     )
     assert "dataset-flow" in done.stdout and "sw_lightning" in done.stderr
     assert not {"torch", "numpy"} & {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+    np.save("a.npy", np.random.default_rng(0).normal(size=(100, 3)))
+    del environment["PYTHONPROFILEIMPORTTIME"]
+    flags = "--source a.npy --target a.npy --steps 2 --accelerator cpu --out run".split()
+    subprocess.run(["site/bin/sw-lightning", "translate", *flags], env=environment, check=True)
+    assert np.load("run/translated.npy").shape == (14, 3)
 
 
 def test_the_lowest_versions_that_are_tested_are_the_bounds():

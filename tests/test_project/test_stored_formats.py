@@ -197,3 +197,22 @@ def test_runs_of_format_4_resume_from_their_stored_network(name):
     assert new["steps"] == old["steps"] + 2
     assert (resumed.passes, resumed.order) == (4, 1)
     torch.testing.assert_close(resumed.network.first.weight, stored.network.first.weight, atol=0.05, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["kept", "standard", "generate", "harmonize"])
+def test_runs_of_format_5_give_what_they_gave(name):
+    folder = FIXTURES / "format-5"
+    if name == "generate":
+        made = (module := load(folder / name))(torch.eye(module.noise_dim)).detach()
+        table = Synthesizer.load(folder / name).sample(200)
+        assert (table.left > table.came).mean() > 0.95
+    elif name == "harmonize":
+        made = Harmonizer.load(folder / name).transform(pd.read_csv(folder / "labs.csv")[:12])[["dose", "size"]]
+    else:
+        made = Translator.load(folder / name).transform(pd.read_csv(folder / "source.csv")[:12])[["x", "y", "z"]]
+    np.testing.assert_allclose(made, np.load(folder / "expected.npz")[name], rtol=1e-4, atol=1e-4)
+
+
+def test_a_run_of_format_5_resumes():
+    shutil.copytree(FIXTURES / "format-5", ".", dirs_exist_ok=True)
+    assert recipe("translate", "--resume", "--steps", 22, out="standard")["steps"] == 22
