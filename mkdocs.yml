@@ -28,6 +28,8 @@ nav:
   - Tutorials:
       - tutorials/translate.md
       - tutorials/callbacks.md
+      - tutorials/cifar.md
+      - tutorials/ranking.md
       - tutorials/compare.md
       - tutorials/harmonize.md
   - How to:

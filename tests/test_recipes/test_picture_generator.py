@@ -1,12 +1,17 @@
 """``generate --features``, with a tiny local model."""
 
+import re
+import shlex
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import command
+from support import ROOT, command
 
 import sw_lightning
+from sw_lightning.files import read_photo
 from sw_lightning.pictures import FeatureMaps
 
 transformers = pytest.importorskip("transformers")
@@ -36,6 +41,18 @@ def test_the_recipe_draws_pictures_and_its_run_needs_no_encoder(processor):
     assert made[..., 0].mean() < 0.5 * made[..., 3].mean()  # a digit's edge is dark
     command("apply", "out", "--count", 3, "--output", "drawn.npy")
     assert len(np.load("drawn.npy")) == 3
+
+
+def test_the_tutorials_commands_run_on_a_small_file_with_the_tiny_model(processor):
+    np.savez(
+        "small", images=np.random.default_rng(0).integers(256, size=(300, 32, 32, 3), dtype="u1"), labels=[0] * 300
+    )
+    text = (ROOT / "docs/tutorials/cifar.md").read_text()
+    text = text.replace("cifar10 --download", "small.npz --steps 5").replace("timm/resnet18.a1_in1k", "tiny")
+    for line in re.findall(r"^sw-lightning (.*)", text, re.MULTILINE):
+        command(*shlex.split(line))
+    assert Path("pictures/images.png").exists()
+    assert [read_photo(file).rgb.shape for file in Path("drawn").iterdir()] == [(32, 32, 3)] * 64
 
 
 def test_a_missing_model_says_how_to_give_a_local_one(tmp_path):
