@@ -82,7 +82,7 @@ class Residual(Body):
 
     def moved(self, standard: Tensor, context: Tensor | None = None) -> Tensor:
         inputs = self.project(standard)
-        inputs = inputs.clamp(self.bounds[0], self.bounds[1]) if len(self.bounds) else inputs
+        inputs = inputs.clamp(self.bounds[0], self.bounds[1]) if self.bounds.ndim > 1 else inputs
         if self.takes_labels:
             change = self.lift(self.network(inputs, self.conditions.labels(context)))
         else:

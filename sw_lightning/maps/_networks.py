@@ -105,7 +105,7 @@ class FlowNetwork(nn.Module):
         for index in range(passes):
             middle = rows if velocity is None or order == 1 else rows.addcmul(velocity, lengths[index], value=0.5)
             velocity = self.velocity(
-                torch.cat([middle, conditions], 1) if conditions.shape[1] else middle, clocks[index]
+                torch.cat([middle, conditions], 1) if self.first.in_features > self.dim else middle, clocks[index]
             )
             rows = rows.addcmul(velocity, lengths[index])
         return rows - inputs[:, : self.dim]

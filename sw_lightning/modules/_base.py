@@ -188,6 +188,7 @@ class SWModule(StoredModule):
         self._session.controlled = None
         self._session.prepared_at = -1
         self._session.curve = None
+        self._session.watches = Session().watches  # another fit may have other rows
         self.controller.multiplier = 1.0
         if hasattr(self, "loss"):
             self.loss.reseed(self.seed)

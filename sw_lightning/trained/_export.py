@@ -43,6 +43,8 @@ def export(model: Any, path: FileName, with_context: bool = False) -> None:
 
 def _export_network(model: Model | HarmonizingMap, path: Path, with_context: bool) -> None:
     forward = deepcopy(model).cpu().float().requires_grad_(False).eval()
+    for buffer in forward.buffers():  # torch stores a transposed or partial view with a warning
+        buffer.data = buffer.clone(memory_format=torch.contiguous_format)
     if isinstance(forward, HarmonizingMap):
         inputs = {"source": torch.zeros(4, forward.dim), "batch": torch.zeros(4, dtype=torch.int64)}
     else:
