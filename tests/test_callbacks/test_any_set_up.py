@@ -21,8 +21,6 @@ from sw_lightning.callbacks import DistanceMonitor, ESSFCallback
 N, DIM = 64, 12
 NORMAL = torch.special.ndtri((torch.arange(N) + 0.5) / N)[:, None]
 
-pytestmark = pytest.mark.filterwarnings("ignore")
-
 
 class Project(lightning.pytorch.LightningModule):
     def __init__(self, loss=sliced_wasserstein, optimizer=None, layer=torch.tanh):

@@ -155,7 +155,8 @@ def test_a_method_of_ones_own_trains_saves_loads_and_exports():
     Translator(preset=clipped, **QUICK).fit(lab(0), lab(1)).save("out")
     translator = Translator.load("out", clipped)
     assert 4 < translator.transform(far)[0, 0] < lab(1).dose.max()
-    assert [stage.name for stage in translator.report_.stages] == ["Gaussian map", "network", "clipping"]
+    kept = ["Gaussian map", *["network"] * (translator.report_.kept_step > 0), "clipping"]
+    assert [stage.name for stage in translator.report_.stages if stage.quality is not None] == kept
     export(translator.module_, "map.pt2")
     assert torch.equal(torch.export.load("map.pt2").module()(far), translator.transform(far))
     with pytest.raises(ValueError, match="your own preset"):

@@ -18,8 +18,6 @@ FEATURES = ["x0", "x1", "x2", "x3"]
 QUICK = {"steps": 10, "hidden": [8], "batch_size": 64, "accelerator": "cpu", "progress": False}
 CENTRES = {"a": [0, 0, 0, 0], "b": [10, 0, 0, 0], "c": [0, 12, 0, 0]}
 
-pytestmark = pytest.mark.filterwarnings("ignore")
-
 
 def lab(counts, shift=0.0, seed=0, site="one", gain=1.0):
     rng = np.random.default_rng(seed)

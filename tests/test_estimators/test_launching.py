@@ -13,8 +13,6 @@ from sw_lightning import Translator
 SOURCE, TARGET = np.random.default_rng(0).normal(size=(2, 60, 3)) + np.array([0, 2])[:, None, None]
 QUICK = {"steps": 3, "preset": "standard", "hidden": [4], "batch_size": 16, "accelerator": "cpu", "progress": False}
 
-pytestmark = pytest.mark.filterwarnings("ignore")
-
 
 def shift(**settings):
     return (Translator(**QUICK | settings).fit(SOURCE, TARGET).transform(SOURCE) - SOURCE).mean()

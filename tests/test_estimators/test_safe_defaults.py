@@ -32,8 +32,6 @@ UNMOVED = {
     "smoker": lambda rng, n: rng.choice(["TRUE", "FALSE"], n),
 }
 
-pytestmark = pytest.mark.filterwarnings("ignore")
-
 
 def measured(rng, count, shift=0.0):
     return pd.DataFrame(rng.normal(50 + shift, 5, (count, 3)), columns=["u", "v", "w"])
@@ -124,7 +122,7 @@ def test_groups_that_overlap_and_have_no_label_keep_their_shares():
     harmonizer = Harmonizer(batch="site", label="size", columns=["u", "v", "w"], progress=False)
     moved = harmonizer.fit_transform(table)
     assert np.ptp(moved.groupby("site").u.mean()) > 0.8 * np.ptp(table.groupby("site").u.mean())
-    assert "start" not in harmonizer.report_.worse_than
+    assert max(harmonizer.report_.changes.values()) < 1  # the groups lie 9 apart
 
 
 @pytest.mark.parametrize("effect", [0, 3, 5])

@@ -10,8 +10,6 @@ from sw_lightning.callbacks import DistanceMonitor, ESSFCallback
 from sw_lightning.datamodules import CloudsDataModule
 from sw_lightning.metrics import SlicedWassersteinDistance
 
-pytestmark = pytest.mark.filterwarnings("ignore")
-
 
 def encoder():
     return nn.Sequential(nn.Conv2d(1, 6, 3), nn.BatchNorm2d(6), nn.Tanh())

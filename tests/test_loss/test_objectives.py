@@ -31,7 +31,6 @@ from sw_lightning import (
 from sw_lightning.callbacks import DistanceMonitor, ESSFCallback
 from sw_lightning.metrics import SlicedWassersteinDistance
 
-pytestmark = pytest.mark.filterwarnings("ignore")
 double = partial(torch.tensor, dtype=torch.float64)
 LINE, CIRCLE = double([[1.0]]), torch.eye(2, dtype=torch.float64)[None]
 ORDERS = st.sampled_from([1, 2, 2.5])

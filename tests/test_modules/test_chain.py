@@ -178,7 +178,9 @@ def test_resuming_is_exact_and_the_export_is_the_whole_chain(tmp_path):
 
     unbroken = run()
     names = [operation.name for operation in unbroken.map]
-    assert "network" in names and names[-1] in ("column maps", "rounding")
+    assert names[names.index("network") + 1 :][-2:] in (
+        [last, "unmoved columns"] for last in ("column maps", "rounding")
+    )
     torch.testing.assert_close(
         run(ckpt_path=tmp_path / "step=55.ckpt").state_dict(), unbroken.state_dict(), rtol=0, atol=0
     )

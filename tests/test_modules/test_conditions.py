@@ -13,8 +13,6 @@ from sw_lightning import ResidualTranslator, SWGenerator, Translator
 from sw_lightning.datamodules import CloudsDataModule
 from sw_lightning.trained import export
 
-pytestmark = pytest.mark.filterwarnings("ignore")
-
 PLACES, SPREADS = torch.tensor([[0.0, 0], [6, 0], [0, 6]]), torch.tensor([1.0, 0.4, 0.7])
 
 

@@ -17,8 +17,6 @@ from sw_lightning.datamodules import CloudsDataModule
 from sw_lightning.modules import TRANSLATOR_PRESETS, _rows
 from sw_lightning.stages import Stage
 
-pytestmark = pytest.mark.filterwarnings("ignore")
-
 X, Y = torch.randn(2, 600, 3, generator=torch.Generator().manual_seed(0))
 COUNTS = torch.cat([Y[:, :2], (2 * Y[:, 2:].exp()).round()], dim=1)
 

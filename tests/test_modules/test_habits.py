@@ -14,8 +14,6 @@ from sw_lightning import ResidualTranslator, SlicedWassersteinLoss, SWGenerator,
 from sw_lightning.callbacks import DistanceMonitor, ESSFCallback, SamplePictures
 from sw_lightning.datamodules import CloudsDataModule
 
-pytestmark = pytest.mark.filterwarnings("ignore")
-
 
 class Painter(nn.Module):
     def __init__(self):

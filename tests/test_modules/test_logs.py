@@ -15,8 +15,6 @@ from sw_lightning import DatasetFlow, ParticleFlow, ResidualTranslator, Slicer, 
 from sw_lightning.callbacks import DistanceMonitor, ESSFCallback
 from sw_lightning.datamodules import CloudsDataModule
 
-pytestmark = pytest.mark.filterwarnings("ignore")
-
 X, Y = torch.randn(2, 900, 4, generator=torch.Generator().manual_seed(0))
 Y = Y + 5
 

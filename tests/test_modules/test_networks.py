@@ -116,7 +116,7 @@ def test_rows_of_another_width_are_named():
 
 def trained_and_noise():
     module = ResidualTranslator(network=own_network(), seed=2)
-    trainer(max_steps=40, callbacks=[ESSFCallback(interval=5)]).fit(module, data(batch_size=33))
+    trainer(max_steps=40, precision="64-true", callbacks=[ESSFCallback(interval=5)]).fit(module, data(batch_size=33))
     generator, noise = SWGenerator(6, [8]), []
     generator.network.register_forward_pre_hook(lambda _, inputs: noise.append(inputs[0][0]))
     trainer(max_steps=3).fit(generator, data(generator=True))

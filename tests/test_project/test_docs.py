@@ -14,8 +14,6 @@ from sw_lightning.slicers import _registry
 PAGES = {page.relative_to(ROOT).as_posix(): page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]}
 RELEASE = "b5b9ef8"
 
-pytestmark = pytest.mark.filterwarnings("ignore")
-
 
 def blocks(text, languages="python|sh"):
     return re.findall(rf"```({languages})\n(.*?)```", text, re.DOTALL)

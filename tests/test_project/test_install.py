@@ -68,7 +68,7 @@ def test_from_a_git_url_the_main_job_runs_and_the_help_imports_nothing_heavy():
     assert not {"torch", "numpy"} & {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     np.save("a.npy", np.random.default_rng(0).normal(size=(100, 3)))
     del environment["PYTHONPROFILEIMPORTTIME"]
-    flags = "--source a.npy --target a.npy --steps 2 --accelerator cpu --out run".split()
+    flags = ["--source", "a.npy", "--target", "a.npy", "--steps", "2", "--accelerator", "cpu", "--out", "run"]
     subprocess.run(["site/bin/sw-lightning", "translate", *flags], env=environment, check=True)
     assert np.load("run/translated.npy").shape == (14, 3)
 

@@ -76,7 +76,7 @@ def test_a_config_of_format_1_keeps_its_method():
     new = recipe("generate", "--config", FIXTURES / "format-1/generate/config.yaml", out="again")
     assert (new["kept_step"], new["settings"]["preset"]) == (None, old["settings"]["preset"])
     assert new["sw2_floor"] == pytest.approx(old["sw2_floor"], rel=1e-3)
-    assert new["sw2"] == pytest.approx(old["sw2"], rel=0.25)  # its units now come from all rows, not from one batch
+    assert new["sw2"] < old["sw2"]  # so brief a run now gets a stable rate
 
 
 def test_released_runs_on_tables_go_on_and_a_misread_is_named(capsys):

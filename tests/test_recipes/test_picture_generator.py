@@ -15,7 +15,6 @@ from sw_lightning.files import read_photo
 from sw_lightning.pictures import FeatureMaps
 
 transformers = pytest.importorskip("transformers")
-pytestmark = pytest.mark.filterwarnings("ignore")
 
 
 @pytest.fixture
