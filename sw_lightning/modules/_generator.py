@@ -18,6 +18,8 @@ from sw_lightning.maps import Generation, PictureNetwork
 from sw_lightning.modules._network import NetworkModule, named
 
 _ADAM = Adam(4e-3, (0.5, 0.99))
+# Features have hundreds of directions that matter, and slices cost little beside the encoder.
+_FEATURE_SLICES = 1024
 
 
 class SWGenerator(NetworkModule):
@@ -36,8 +38,8 @@ class SWGenerator(NetworkModule):
         picture_shape: (C, H, W). A small convolutional network then makes pictures with values from 0 to 1, and is
             trained as your own would be. The noise has 64 dimensions by default.
         features: A frozen encoder, as ``SlicedFeatureLoss`` takes one, with your own ``network`` or a
-            ``picture_shape``. SW then compares its features, which are found once for the target. It is not stored,
-            and sampling does not need it.
+            ``picture_shape``. SW then compares its features, with 1,024 slices. They are found once for the target.
+            The encoder is not stored, and sampling does not need it.
         num_classes: Generate by class. Batches are then ``(rows, labels)``, with labels from 0, and samples meet only
             rows of their own class. Your network is called as ``network(noise, labels)``.
 
@@ -68,6 +70,8 @@ class SWGenerator(NetworkModule):
                 raise ValueError("picture_shape builds a network of its own; give only one of it and network=")
             noise_dim = 64 if noise_dim is None else noise_dim
             network = PictureNetwork(noise_dim, picture_shape, num_classes or 0)
+        if features is not None and settings.get("num_slices") is None:
+            settings["num_slices"] = _FEATURE_SLICES
         super().__init__(dim, hidden, network=network, num_classes=num_classes, **settings)
         self.noise_dim = self._method.noise_dim(dim) if noise_dim is None else noise_dim
         check_count("noise_dim", self.noise_dim)

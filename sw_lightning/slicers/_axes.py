@@ -18,12 +18,14 @@ class AxesSlicer(Slicer):
 
     Args:
         rank: The most axes, which are those of the largest differences of either sign. Each call draws among them.
+            None is a quarter of the slices, and at least 64.
         interval: The number of calls for which one set of axes is used.
     """
 
-    def __init__(self, rank: int = 64, interval: int = 8) -> None:
+    def __init__(self, rank: int | None = None, interval: int = 8) -> None:
         super().__init__()
-        check_count("rank", rank)
+        if rank is not None:
+            check_count("rank", rank)
         check_count("interval", interval)
         self.rank = rank
         self.interval = interval
@@ -39,7 +41,7 @@ class AxesSlicer(Slicer):
                 if self._calls % self.interval == 0:
                     axes, basis, total = _renewed(basis, total)
         else:
-            axes, basis, total = _first(min(self.rank, clouds.dim), clouds)
+            axes, basis, total = _first(min(self.rank or max(64, num_slices // 4), clouds.dim), clouds)
         if self.training:
             self._calls += 1
             self._state = [axes, basis, total]

@@ -71,6 +71,12 @@ def test_the_axes_are_the_eigenvectors_of_the_weighted_difference():
     assert ((loss.record.directions[5:] @ expected).abs().amax(0) > 0.9999).all()
 
 
+@pytest.mark.parametrize(("slices", "rank", "found"), [(200, None, 64), (400, None, 100), (400, 10, 10)])
+def test_more_slices_get_more_axes_unless_the_rank_is_given(slices, rank, found):
+    (loss := SlicedWassersteinLoss(AxesSlicer(rank), num_slices=slices))(*clouds(200, 200, 120))
+    assert torch.linalg.matrix_rank(loss.record.directions[slices // 2 :]) == found
+
+
 @pytest.mark.parametrize(("rows", "dim"), [(1, 3), (9, 1), (9, 80)])
 def test_axes_survive_small_clouds_and_an_infinity_and_resume_exactly(rows, dim):
     loss = SlicedWassersteinLoss(AxesSlicer(interval=2), seed=0)
