@@ -219,7 +219,7 @@ class Seconds(float):
 def seconds(job: Job, most: float = 0.3) -> float:
     """The least CPU time of as many calls as fit in ``most`` seconds, and of at least two, unless one is slow."""
     times: list[float] = []
-    while sum(times) < most or (len(times) < 2 and times[0] < 3):
+    while sum(times) < most or (len(times) < 2 and times[0] < 20):
         started = time.process_time()
         with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
             result = job()
