@@ -108,7 +108,7 @@ def library_seconds() -> tuple[float, float]:
 
 
 def main() -> None:
-    print("{:.0f} s before the report, of which {:.1f} s in the other libraries.".format(*library_seconds()))
+    # Torch accepts a new device only before its first backward pass, so the plain run comes second.
     with Meter(simulated_device()) as meter:
         run_command()
     rows = [
@@ -118,6 +118,8 @@ def main() -> None:
     print_table(["Phase", "GFLOP on the device", "On the CPU", "Launches", "Waits"], rows)
     fitting = sum((one for phase, one in meter.counts.items() if phase != "Report"), Counter[str]())
     print(f"\nThe report aside, {fitting['device'] / (fitting['device'] + fitting['cpu']):.1%} runs on the device.")
+    patch.stopall()
+    print("{:.0f} s before the report, of which {:.1f} s in the other libraries.".format(*library_seconds()))
 
 
 if __name__ == "__main__":
