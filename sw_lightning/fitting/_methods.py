@@ -55,6 +55,7 @@ class Method:
         noise_dim: Gives a generator's dimension of noise for rows of d columns.
         penalty: What training descends beside the loss, or None.
         slicer: The slicer's name.
+        slicer_options: By slicer's name, defaults for its options that replace its own.
         num_slices: L.
         momentum: SGD's.
         rate: SGD's base rate, which ``ESSFCallback`` multiplies. None takes it from the measured curvature.
@@ -91,6 +92,7 @@ class Method:
     noise_dim: Callable[[int], int] = _eight
     penalty: Penalty | None = None
     slicer: str = "sw"
+    slicer_options: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     num_slices: int = 50
     momentum: float = 0.0
     rate: float | None = None

@@ -118,6 +118,8 @@ _CHAIN = Method(
     stand_in=(sliced_steps,),
     after=(_MORE_STEPS, _FINISH, tails),
     spares_columns=True,
+    # Flow matching leaves the slices' costs so small that new features, at their usual weight, would drown them.
+    slicer_options={"learned": {"weight": 0.001}},
     num_slices=256,
     rate=0.018,
     momentum=0.9,
@@ -133,6 +135,7 @@ _CHAIN = Method(
         "coordinates": target_components,
         "teaching": None,
         "stand_in": (),
+        "slicer_options": {},
         "after": (sliced_steps, _FINISH, tails),
         "penalty": Displacement(0.03, 0.01),
         "sharpens": True,

@@ -66,6 +66,7 @@ class NetworkModule(SWModule):
         effort: float | None = None,
         patience: int | None = None,
         slicer: str | Slicer | None = None,
+        slicer_options: Mapping[str, Any] | None = None,
         num_slices: int | None = None,
         momentum: float | None = None,
         **settings: Any,
@@ -74,8 +75,12 @@ class NetworkModule(SWModule):
         method = preset_method if network is None else self._for_own_network(preset, momentum, settings)
         if momentum is None:
             momentum = method.momentum if settings.get("optimizer") is None else 0.0
+        slicer = method.slicer if slicer is None else slicer
+        if isinstance(slicer, str):
+            slicer_options = {**method.slicer_options.get(slicer.lower(), {}), **(slicer_options or {})}
         super().__init__(
-            slicer=method.slicer if slicer is None else slicer,
+            slicer=slicer,
+            slicer_options=slicer_options,
             num_slices=method.num_slices if num_slices is None else num_slices,
             momentum=momentum,
             **settings,

@@ -127,3 +127,12 @@ def test_the_semi_dual_counts_a_row_of_weight_two_twice():
     weighted, repeated = Batch(X, Y, target_weights=weights.float()), Batch(X, Y.repeat_interleave(weights, 0))
     torch.testing.assert_close(clouds(weighted).penalty, clouds(repeated).penalty)
     assert not torch.isclose(clouds(weighted).penalty, clouds(Batch(X, Y)).penalty, rtol=0.01)
+
+
+def test_a_preset_gives_a_slicer_defaults_that_the_user_can_replace():
+    def weight(**settings):
+        return ResidualTranslator(3, slicer="Learned", **settings).loss.slicer.weight
+
+    assert weight(preset="chain", slicer_options={"noise": 0.1}) == 0.001
+    assert weight(preset="chain", slicer_options={"weight": 0.5}) == 0.5
+    assert weight(preset="standard") == weight(preset="chain", network=torch.nn.Linear(3, 3)) == 0.05
