@@ -2,6 +2,7 @@
 
 Each rank projects its own points on all directions. One all-to-all then hands each rank all points' projections on
 its share of the directions, which it alone sorts. A second returns the gradients and the costs. Features never travel.
+For R ranks, L directions and global sizes n and m, a rank sends about 4 L (2n + m) (R - 1) / R^2 bytes in a step.
 """
 
 from dataclasses import dataclass, field

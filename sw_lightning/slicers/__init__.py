@@ -1,4 +1,17 @@
-"""Slicers: how directions are chosen, and how their costs are weighted."""
+"""Slicers: how directions are chosen, and how their costs are weighted.
+
+With ``convention="sum"``, these settings give the flows that the slicers' authors published:
+
+| Slicer | ``num_slices`` | Options |
+|---|---|---|
+| ``maxsw`` | | ``steps=30`` |
+| ``maxksw`` | | ``frame_size=2, steps=15`` |
+| ``dsw`` | 10 | ``law="vmf", steps=10, kappa=10`` |
+| ``imsw``, ``vimsw``, ``rmsw`` | 10 | ``steps=5`` |
+| ``omsw`` | 10 | ``steps=2`` |
+| ``rpsw`` | 10 | ``kappa=100, kappa_end=1, kappa_steps=`` the run's length |
+| ``ebrpsw`` | 10 | The same with ``kappa=50`` |
+"""
 
 from sw_lightning.slicers._ascent import MaxKSWSlicer, MaxSWSlicer
 from sw_lightning.slicers._axes import AxesSlicer

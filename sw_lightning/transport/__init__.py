@@ -1,4 +1,13 @@
-"""Optimal transport on the line, which every sliced distance ends in, and exact and Gaussian transport."""
+"""Optimal transport on the line, which every sliced distance ends in, and exact and Gaussian transport.
+
+A solver takes projections of shape (slices, points), returns each row's cost, and overwrites the rows with the
+gradient. Slices go through in chunks, so memory does not grow with their number. There are three solvers.
+
+- On CPUs, a vectorised bitonic sort of integer keys is compiled by Numba and runs on torch's threads.
+- On NVIDIA GPUs with Triton, one kernel sorts, matches and differentiates unweighted float32 rows of up to 4,096
+  points. Other rows use torch's sort.
+- Plain torch serves all other devices, ``torch.compile``, second derivatives and gradients to weights.
+"""
 
 from sw_lightning._common.checks import MAX_EXACT_PAIRS
 from sw_lightning.transport._circle import circle_costs, uniform_circle_costs
