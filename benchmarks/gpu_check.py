@@ -55,6 +55,7 @@ def efforts(options: argparse.Namespace) -> None:
     rows = []
     for name, effort in product(("latents", "components") if options.pictures else ("cells",), options.efforts):
         task = task_rows(name, options.data, options.pictures, SOURCE_CLASSES)
+        assert task.source is not None
         translator = Translator(effort=effort, progress=False, steps=2 if options.simulated else None)
         busy.clear()
         with contextlib.redirect_stdout(io.StringIO()):
@@ -106,7 +107,7 @@ def tf32(device: torch.device) -> None:
     try:
         for offset in (0, 100, 1000):
             clouds = (x + offset, 1.1 * y + offset)
-            found = sliced_wasserstein(*(one.float().to(device) for one in clouds), directions=directions)  # type: ignore[arg-type]
+            found = sliced_wasserstein(*(one.float().to(device) for one in clouds), directions=directions)
             errors[offset] = abs(found.item() / sliced_wasserstein(*clouds, directions=directions).item() - 1)
     finally:
         torch.set_float32_matmul_precision("highest")
