@@ -10,6 +10,9 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # parallel workers would fight over the
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
 
+SEED = int(os.environ.get("TEST_SEED", 0))
+torch.manual_seed(SEED)  # for the rows that are drawn while tests are collected
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
@@ -17,7 +20,7 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
     """Every test starts from one seed, in an empty folder, with nothing downloaded."""
-    torch.manual_seed(int(os.environ.get("TEST_SEED", 0)))
+    torch.manual_seed(SEED)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HF_HOME", os.environ.get("HF_HOME", str(Path.home() / ".cache/huggingface")))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))

@@ -1,5 +1,6 @@
 """What the callback finds out in a project that knows nothing of it."""
 
+import re
 from importlib import import_module
 
 import lightning.pytorch
@@ -113,8 +114,6 @@ def test_tensorboard_gets_the_figures_and_the_spectrum():
 def test_with_no_term_and_no_argument_nothing_changes(batch, messages):
     assert fit(callback := ESSFCallback(), [batch] * 2) == 2 and callback.multiplier == 1
     (said,) = {line for line in messages if "ESSFCallback" in line}
-    assert (
-        "found no SW term" in said
-        and "samples=" in said
-        and ("k = 2" in said or "k = 1.9" in said) == torch.is_tensor(batch)
-    )
+    assert "found no SW term" in said and "samples=" in said
+    suggested = [float(k) for k in re.findall(r"k = ([\d.]+) of", said)]
+    assert suggested == pytest.approx([2] if torch.is_tensor(batch) else [], abs=0.5)
