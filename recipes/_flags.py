@@ -215,7 +215,7 @@ class DatasetFlow(TrainingFlags, RateSettings, PictureFlags, ColumnChoice):
     per_class: int | None = flag(None, "source rows of each class; by default all")
     shots: int | None = flag(None, "k, the target rows of each class; by default all")
     method: str = flag("swb1dg", _METHODS)
-    slicer: str = flag("sw", _LABELLED_SLICERS)
+    slicer: str | None = flag(None, f"{_LABELLED_SLICERS}; by default classes with --shots, and otherwise sw")
     num_slices: int = flag(500, "slices for each update")
     projection: str = flag("linear", "linear, or conv for images")
     networks: int = flag(3, "classifiers for each k-shot accuracy; 0 skips them")

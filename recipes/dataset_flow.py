@@ -17,7 +17,7 @@ from sw_lightning._runs._messages import say
 from sw_lightning._runs._training import resolve_devices, train
 from sw_lightning.callbacks import FlowMonitor
 from sw_lightning.datamodules import FlowDataModule, Labelled, match_columns, open_labelled, three_rings
-from sw_lightning.labelled import kshot_accuracies, match_classes
+from sw_lightning.labelled import SLICED_METHODS, kshot_accuracies, match_classes
 from sw_lightning.recipes import _flags as flags
 from sw_lightning.recipes._console import console
 from sw_lightning.recipes._flow_pictures import save_animation
@@ -35,6 +35,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     check_count("--networks", options.networks, 0)
     check_count("--epochs", options.epochs)
     name, source, target, test = _read_sets(options)
+    options.slicer = options.slicer or _default_slicer(options)
     flow = DatasetFlow(
         source.points,
         source.labels,
@@ -74,6 +75,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
     elif options.networks:
         say("No target rows are left to test on, so there is no k-shot accuracy; --shots leaves some.")
     run.finish(name, results)
+
+
+def _default_slicer(options: flags.DatasetFlow) -> str:
+    """A flow along the discriminants teaches a classifier more, but only uniform slices can reach the target."""
+    takes_slicer = options.method.lower() in SLICED_METHODS and options.projection.lower() == "linear"
+    return "classes" if options.shots and takes_slicer else "sw"
 
 
 def _read_sets(options: flags.DatasetFlow) -> tuple[str, Labelled, Labelled, Labelled]:

@@ -7,6 +7,7 @@ from sw_lightning.labelled._objective import DatasetObjective, OwnDistance
 from sw_lightning.labelled._otdd import ClassMatch, match_classes
 from sw_lightning.labelled._ranking import RankedSource, rank_sources, ranked_sources
 from sw_lightning.labelled._sets import Labelled
+from sw_lightning.labelled._sliced import SLICED_METHODS
 
 __all__ = [
     "ClassDifference",

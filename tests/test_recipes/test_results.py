@@ -164,6 +164,15 @@ def test_flowed_images_teach_a_classifier():
     assert open_labelled("out/flowed.npz").classes == list("abcdefghij")
 
 
+@pytest.mark.parametrize(("flags", "directions"), [(["--shots", 5], 2), ([], 8), (["--shots", 5, "--slicer", "sw"], 8)])
+def test_a_flow_to_a_few_shots_moves_only_where_their_classes_differ(flags, directions):
+    labels, (source, target) = np.arange(60) % 3, np.random.default_rng(0).normal(size=(2, 60, 8))
+    np.savez("source.npz", points=source, labels=labels)
+    np.savez("target.npz", points=target + 3 * np.eye(8)[labels], labels=labels)
+    recipe("dataset-flow", "--source", "source.npz", "--target", "target.npz", "--steps", 10, "--networks", 0, *flags)
+    assert np.linalg.matrix_rank(np.load("out/flowed.npz")["points"] - source, tol=1e-3) == directions
+
+
 def test_each_row_of_the_flow_picture_shows_one_class():
     labels = np.repeat(np.arange(10), np.arange(10, 30, 2))
     np.savez(
