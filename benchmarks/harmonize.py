@@ -228,8 +228,9 @@ def halves(folder: Path, name: str, seed: int) -> Found:
 
 def speed(folder: Path, name: str, seed: int) -> Found:
     table = clusters(seed, 0.3, batches=10, rows=10_000, dim=50, kinds=8)
+    harmonizer = Harmonizer(batch="batch", columns=["x*"], seed=seed, progress=False)
     ours = timed(
-        {"Ours": lambda: features(Harmonizer(batch="batch", seed=seed, progress=False).fit_transform(table))},
+        {"Ours": lambda: features(harmonizer.fit_transform(table))},
         lambda moved: (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20,),
     )
     return timed({"Harmony": lambda: harmony(table, seed)}, lambda moved: ()) | ours

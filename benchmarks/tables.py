@@ -80,7 +80,8 @@ def false_alarms(folder: Path, name: str) -> float:
     for seed in range(SPLITS):
         drawn = rows.sample(min(600, len(rows)), random_state=seed)
         third = len(drawn) // 3
-        alarms += compare(drawn[:third], drawn[third:], permutations=199, num_slices=64, seed=seed).p_value < 0.05
+        found = compare(drawn[:third], drawn[third:], columns=list(rows), permutations=199, num_slices=64, seed=seed)
+        alarms += found.p_value < 0.05
     return 100 * alarms / SPLITS
 
 
