@@ -37,7 +37,8 @@ def rank_sources(
     a variance of 1. There each source is given the target's centre and spread, and an assignment pairs the classes,
     whatever their names. A target class that is left over takes its nearest. The squared distance is the pairs' mean
     SW_2^2, weighted as the target's classes are, plus a tenth of the squared changes of centre and spread. The noise of
-    finite samples is subtracted, so a source's size alone does not change what distance it can expect.
+    finite samples is subtracted, so a source's size alone does not change what distance it can expect. The units
+    are the target's own, so distances to different targets cannot be compared.
 
     Args:
         sources: By name, rows of shape (n, d) or images, and one label of any kind for each.
