@@ -125,6 +125,8 @@ def read_config(path: Path) -> tuple[str, dict[str, Any]] | None:
         implied |= {"kinds": ["none"], "demo": "gaussian"}
     if version < 5 and recipe in ("translate", "generate"):
         implied["effort"] = 1.0
+    if version < 5 and recipe == "dataset-flow":
+        implied["slicer"] = "sw"
     return recipe, implied | yaml.safe_load(text)
 
 

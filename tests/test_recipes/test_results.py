@@ -320,3 +320,12 @@ def test_compare_names_the_column_that_differs(capsys):
     assert summary["p_value"] < 0.01 and summary["differing_columns"] == ["=dose"] and summary["excess"] > 0
     assert "'=dose" in Path("out/columns.csv").read_text() and "The sets differ" in capsys.readouterr().out
     assert recipe("compare", out="digits")["accuracy"] > 0.9 and Path("digits/ends.png").exists()
+
+
+def test_a_flow_to_shots_from_before_the_labelled_slicers_resumes_with_uniform_slices():
+    flags = ("--source", "digits", "--target", "digits", "--per-class", 5, "--shots", 2, "--networks", 0)
+    recipe("dataset-flow", *flags, "--slicer", "sw", "--steps", 2)
+    config = Path("out/config.yaml")
+    config.write_text(config.read_text().replace("config format 5", "config format 4").replace("slicer: sw\n", ""))
+    recipe("dataset-flow", "--resume", "--steps", 4)
+    assert "slicer: sw\n" in config.read_text()
