@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from sw_lightning._common.batch import Batch
-from sw_lightning._common.checks import as_tensor, check_count
+from sw_lightning._common.checks import as_tensor, check_count, choose
 from sw_lightning._common.modes import in_eval_mode
 from sw_lightning._common.numerics import full_precision, tame_padding
 from sw_lightning._common.progress import showing_progress
@@ -28,7 +28,7 @@ from sw_lightning.modules._base import SWModule
 from sw_lightning.modules._optimizers import UNIT_RATE
 from sw_lightning.modules._rows import LeftOut, training_rows, validation_rows
 from sw_lightning.rates import ConstantRate, RateRule
-from sw_lightning.slicers import Slicer
+from sw_lightning.slicers import Slicer, slicer_names
 
 # Over which a penalty's weight falls, if the run's length is not known.
 _ENDLESS_STEPS = 2000
@@ -77,7 +77,8 @@ class NetworkModule(SWModule):
             momentum = method.momentum if settings.get("optimizer") is None else 0.0
         slicer = method.slicer if slicer is None else slicer
         if isinstance(slicer, str):
-            slicer_options = {**method.slicer_options.get(slicer.lower(), {}), **(slicer_options or {})}
+            defaults = method.slicer_options.get(choose("slicer", slicer, slicer_names()), {})
+            slicer_options = {**defaults, **(slicer_options or {})}
         super().__init__(
             slicer=slicer,
             slicer_options=slicer_options,
